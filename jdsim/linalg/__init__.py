@@ -1,0 +1,1 @@
+"""The numerical core: pure functions of float arrays that the measures have already checked."""

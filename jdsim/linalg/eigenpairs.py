@@ -1,0 +1,122 @@
+"""The top p eigenpairs of H = WWᵀ - diag(d), for W of shape (m, p) and d ≥ 0, in O(mp²) a round.
+
+No others can be positive. Both iterations here finish with a dense eigh if they do not converge.
+"""
+
+from typing import NamedTuple
+
+import chex
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jdsim.linalg.decompose import eigh
+from jdsim.linalg.guards import divide_or_zero, eps, redo_if
+from jdsim.linalg.products import dot, matmul, outer
+
+MAX_ROUNDS = {"float32": 8, "float64": 20}
+MAX_SOLVER_STEPS = 60
+
+
+class Eigenpairs(NamedTuple):
+    """Ascending eigenvalues, and their vectors as columns."""
+
+    values: Float[Array, " k"]
+    vectors: Float[Array, "m k"]
+
+    def top(self, count: int) -> "Eigenpairs":
+        return Eigenpairs(self.values[-count:], self.vectors[:, -count:])
+
+
+def top_eigenpairs(w: Float[Array, "m p"], d: Float[Array, " m"]) -> Eigenpairs:
+    """Rayleigh-Ritz, widened each round by the map v → (λ + d)⁻¹ ∘ WWᵀv that fixes eigenvectors."""
+    m, p = w.shape
+    chex.assert_shape(d, (m,))
+    chex.assert_axis_dimension_gteq(w, 0, 2 * p)
+    strengths, directions = eigh(outer(w.T))
+    norm = jnp.sqrt(jnp.sum(strengths**2))
+    floor = eps(w) * jnp.maximum(norm, eps(w))
+
+    def rayleigh_ritz(span: Float[Array, "m k"]) -> tuple[Eigenpairs, Array, Bool[Array, ""]]:
+        q = jnp.linalg.qr(span)[0]
+        reduced = outer(matmul(q.T, w)) - outer(q.T * jnp.sqrt(d))
+        values, rotation = Eigenpairs(*eigh(reduced)).top(p)
+        vectors = matmul(q, rotation)
+        image = matmul(w, matmul(w.T, vectors))
+        shifted = d[:, None] + jnp.maximum(values, floor)
+        squared_residual = (image - (d[:, None] + values) * vectors) ** 2
+        kept = jnp.sqrt(jnp.sum(jnp.maximum(values, 0) ** 2))
+        # Rounding alone leaves up to half of this.
+        allowed = eps(w) * (80 * kept + 3 * norm)
+        # Pairs near zero converge slowly, but matter only by how far they may still rise.
+        reach = values + jnp.sum(squared_residual / (shifted + allowed), axis=0)
+        squared_error = jnp.minimum(squared_residual.sum(0), jnp.maximum(reach, 0) ** 2).sum()
+        unconverged = squared_error > allowed**2  # false for NaN, which ends the loop
+        return Eigenpairs(values, vectors), image / shifted - vectors, unconverged
+
+    def widen(state: tuple) -> tuple:
+        rounds, pairs, corrections, _ = state
+        return rounds + 1, *rayleigh_ritz(jnp.hstack([pairs.vectors, corrections]))
+
+    # The eigenpairs of WWᵀ, mapped once, start a round ahead of span(W).
+    start = matmul(w, directions) / (d[:, None] + jnp.maximum(strengths, floor))
+    _, pairs, _, unconverged = jax.lax.while_loop(
+        lambda state: state[-1] & (state[0] < MAX_ROUNDS[w.dtype.name]),
+        widen,
+        (0, *rayleigh_ritz(start)),
+    )
+    return redo_if(unconverged, lambda _: _all_eigenpairs(w, d).top(p), pairs)
+
+
+def _all_eigenpairs(w: Float[Array, "m p"], d: Float[Array, " m"]) -> Eigenpairs:
+    return Eigenpairs(*eigh(outer(w) - jnp.diag(d)))
+
+
+def resolve_directly(spectrum: Eigenpairs, g: Float[Array, "m p"]) -> Float[Array, "m p"]:
+    """Columns λᵢ(λᵢ - H)⁻¹gᵢ for the top p eigenvalues, outside their positive eigenvectors."""
+    values, vectors = spectrum
+    top = jnp.maximum(values[-g.shape[1] :], 0)
+    is_kept = (values > 0) & (jnp.arange(len(values)) >= len(values) - len(top))
+    weights = divide_or_zero(top, top - jnp.minimum(values, 0)[:, None])
+    return matmul(vectors, jnp.where(is_kept[:, None], 0, weights) * matmul(vectors.T, g))
+
+
+def resolve_iteratively(
+    w: Float[Array, "m p"], d: Float[Array, " m"], pairs: Eigenpairs, g: Float[Array, "m p"]
+) -> Float[Array, "m p"]:
+    """The same columns from the top eigenpairs alone, by preconditioned conjugate gradients."""
+    positive = pairs.values > 0
+    vectors = jnp.where(positive, pairs.vectors, 0)
+    # An eigenvalue that rounding cannot tell from zero would leave its system singular.
+    shifts = jnp.maximum(pairs.values, 10 * eps(w) * jnp.maximum(pairs.values[-1], eps(w)))
+    diagonal = d[:, None] + shifts
+
+    def deflate(a: Float[Array, "m p"]) -> Float[Array, "m p"]:
+        return a - matmul(vectors, matmul(vectors.T, a))
+
+    def precondition(residual: Float[Array, "m p"]) -> tuple[Array, Float[Array, " p"]]:
+        scaled = residual / diagonal
+        return deflate(scaled), jnp.sum(scaled * residual, axis=0)
+
+    # energy / shift estimates a column's squared error.
+    allowed = (100 * eps(w)) ** 2 * dot(g, g) / g.shape[1] * shifts
+
+    def step(state: tuple) -> tuple:
+        steps, solution, residual, direction, energy = state
+        image = deflate(diagonal * direction - matmul(w, matmul(w.T, direction)))
+        # Finished columns stay as they are: another step would divide noise by noise.
+        length = divide_or_zero(energy, jnp.sum(direction * image, axis=0)) * (energy > allowed)
+        residual = residual - length * image
+        descent, new_energy = precondition(residual)
+        turned = descent + divide_or_zero(new_energy, energy) * direction
+        return steps + 1, solution + length * direction, residual, turned, new_energy
+
+    target = deflate(g) * jnp.where(positive, shifts, 0)
+    _, solution, _, _, energy = jax.lax.while_loop(
+        lambda state: (state[-1] > allowed).any() & (state[0] < MAX_SOLVER_STEPS),
+        step,
+        (0, jnp.zeros_like(target), target, *precondition(target)),
+    )
+    return redo_if(
+        (energy > allowed).any(), lambda _: resolve_directly(_all_eigenpairs(w, d), g), solution
+    )

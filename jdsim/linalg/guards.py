@@ -1,0 +1,54 @@
+"""Arithmetic and control flow that stay finite, and cheap, on degenerate input."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+T = TypeVar("T")
+
+# A matrix within this many roundings of zero, relative to where it came from, is noise.
+NOISE_ROUNDINGS = 100
+
+
+def eps(x: Float[Array, "..."]) -> float:
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def above_noise(squared_norm: Float[Array, ""], source: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether what is left of a matrix, whose squared norm was `source`, still means anything."""
+    return squared_norm > (NOISE_ROUNDINGS * eps(source)) ** 2 * source
+
+
+def divide_or_zero(a: Float[Array, "..."] | float, b: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`a / b` where `b` is positive and 0 elsewhere, in value and gradient."""
+    return jnp.where(b > 0, a / jnp.where(b > 0, b, 1), 0)
+
+
+def sqrt_or_zero(a: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The root where `a` is positive and 0 elsewhere, in value and gradient."""
+    return jnp.where(a > 0, jnp.sqrt(jnp.where(a > 0, a, 1)), 0)
+
+
+@jax.custom_jvp
+def with_gradient_of(
+    value: Float[Array, "*shape"], smooth: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    """`value`, differentiated as `smooth`: the same quantity by a less exact formula."""
+    return value
+
+
+@with_gradient_of.defjvp
+def _with_gradient_of_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return with_gradient_of(*primals), tangents[1]
+
+
+def redo_if(needed: Bool[Array, ""], redo: Callable[[T], T], result: T) -> T:
+    """`redo(result)` if needed. Under `vmap` a `cond` would always pay for it; a loop does not."""
+    return jax.lax.while_loop(
+        lambda state: state[0], lambda state: (state[0] & False, redo(state[1])), (needed, result)
+    )[1]

@@ -1,0 +1,80 @@
+"""The linear and RBF Gram matrices."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, UInt
+
+from jdsim.linalg.distances import squared_distances
+from jdsim.linalg.forms import Dense, Factor, Form
+from jdsim.linalg.guards import divide_or_zero, with_gradient_of
+from jdsim.linalg.normalize import Mask, center, keep_pairs, spread_scale
+from jdsim.linalg.products import outer
+
+# Wide data is centred this many columns at a time, so that it is never copied whole.
+_BLOCK_COLUMNS = 2048
+
+
+def linear_gram(x: Float[Array, "n p"], mask: Mask = None) -> tuple[Form, Bool[Array, ""]]:
+    """The centred Gram at a scale near 1, in the smaller form, and whether `x` was finite."""
+    n, p = x.shape
+    scale = spread_scale(x, mask)
+    centered, finite = center(x, scale, mask)
+    if p < n:
+        return Factor(centered), finite
+    if p < 2 * _BLOCK_COLUMNS:
+        return Dense(outer(centered)), finite
+
+    def gram_of(columns: Float[Array, "n block"]) -> tuple[Float[Array, "n n"], Bool[Array, ""]]:
+        block, finite = center(jax.lax.stop_gradient(columns), scale, mask)
+        return outer(block), finite
+
+    def add_block(index: Array, total: tuple[Array, Array]) -> tuple[Array, Array]:
+        columns = jax.lax.dynamic_slice_in_dim(x, index * _BLOCK_COLUMNS, _BLOCK_COLUMNS, axis=1)
+        gram, finite = gram_of(columns)
+        return total[0] + gram, total[1] & finite
+
+    whole = (p - 1) // _BLOCK_COLUMNS
+    gram, finite = jax.lax.fori_loop(0, whole, add_block, gram_of(x[:, whole * _BLOCK_COLUMNS :]))
+    return Dense(with_gradient_of(gram, outer(centered))), finite
+
+
+def rbf_gram(x: Float[Array, "n p"], bandwidth: float, mask: Mask = None) -> Float[Array, "n n"]:
+    """exp(-d² / (2 bandwidth² m)), with m the median squared distance."""
+    squared, _ = squared_distances(x, mask)
+    pairs = keep_pairs(jnp.ones_like(squared, bool), mask)
+    positive = pairs & (squared > 0)
+    median_is_zero = _count(positive) < (_count(pairs) + 1) // 2
+    median = _median(squared, jnp.where(median_is_zero, positive, pairs))
+    return keep_pairs(jnp.exp(-squared * divide_or_zero(0.5 / bandwidth**2, median)), mask)
+
+
+def _count(chosen: Bool[Array, "n n"]) -> UInt[Array, ""]:
+    return chosen.sum(dtype=jnp.uint32)
+
+
+def _median(values: Float[Array, "n n"], chosen: Bool[Array, "n n"]) -> Float[Array, ""]:
+    """The median of the chosen values, which are not negative, or 0 if there are none.
+
+    Such floats order as their bits do, so it is found bit by bit: far faster than XLA's sort.
+    """
+    candidates = jnp.where(chosen, jax.lax.stop_gradient(values), jnp.inf)
+    width = jnp.finfo(values.dtype).bits
+    bits = jax.lax.bitcast_convert_type(candidates, f"int{width}")
+    count = _count(chosen)
+
+    def set_next_bit(found: Array, bit: Array) -> tuple[Array, None]:
+        trial = found | (1 << bit)
+        return jnp.where(_count(bits < trial) <= (count - 1) // 2, trial, found), None
+
+    positions = jnp.arange(width - 2, -1, -1, dtype=bits.dtype)
+    found, _ = jax.lax.scan(set_next_bit, jnp.zeros_like(bits[0, 0]), positions)
+    lower = jax.lax.bitcast_convert_type(found, values.dtype)
+    following = jnp.where(candidates > lower, candidates, jnp.inf).min()
+    upper = jnp.where(_count(candidates <= lower) > count // 2, lower, following)
+
+    def entry(value: Float[Array, ""]) -> Float[Array, ""]:
+        matches = candidates == value
+        mean = jnp.where(matches, values, 0).sum() / jnp.maximum(_count(matches), 1)
+        return with_gradient_of(value, mean)
+
+    return jnp.where(count > 0, (entry(lower) + entry(upper)) / 2, 0)

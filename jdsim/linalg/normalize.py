@@ -1,0 +1,83 @@
+"""Bring data of any offset and scale near 1 before anything is squared."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+Mask = Bool[Array, " n"] | None
+Flag = Bool[Array, ""] | bool
+
+
+def keep_rows(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
+    return x if mask is None else jnp.where(mask[:, None], x, 0)
+
+
+def keep_pairs(matrix: Float[Array, "n n"], mask: Mask) -> Float[Array, "n n"]:
+    return matrix if mask is None else jnp.where(mask[:, None] & mask, matrix, 0)
+
+
+def count_rows(x: Float[Array, "n ..."], mask: Mask) -> Float[Array, ""]:
+    return jnp.asarray(len(x) if mask is None else mask.sum(), x.dtype)
+
+
+def zero_unless_finite(x: Float[Array, "n p"]) -> tuple[Float[Array, "n p"], Bool[Array, ""]]:
+    """Carry NaN and inf as a flag, so that no solver or sort ever sees them."""
+    finite = jnp.isfinite(x).all()
+    return jnp.where(finite, x, 0), finite
+
+
+def scale_for(largest: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """The power of two that takes `largest` near 1. Scaling by it rounds nothing."""
+    info = jnp.finfo(largest.dtype)
+    exponent = jnp.clip(-jnp.frexp(largest)[1], info.minexp, -info.minexp)
+    bits = (exponent.astype(f"int{info.bits}") + 1 - info.minexp) << info.nmant
+    return jax.lax.bitcast_convert_type(bits, largest.dtype)
+
+
+def unit_scale(x: Float[Array, "n p"], axis: int | None = None) -> Float[Array, "#n #p"]:
+    x = jax.lax.stop_gradient(x)
+    return scale_for(jnp.maximum(x.max(axis, keepdims=True), -x.min(axis, keepdims=True)))
+
+
+def rescale(x: Float[Array, "n p"], axis: int | None = None) -> Float[Array, "n p"]:
+    return x * unit_scale(x, axis)
+
+
+def spread_scale(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, ""]:
+    """The power of two that takes half the range of the widest column near 1."""
+    x = _fill_masked(jax.lax.stop_gradient(x), mask)
+    return scale_for(jnp.max(x.max(0) / 2 - x.min(0) / 2))
+
+
+def center(
+    x: Float[Array, "n p"], scale: Float[Array, ""], mask: Mask = None
+) -> tuple[Float[Array, "n p"], Bool[Array, ""]]:
+    """Columns of mean zero, times `scale / 2`, and whether `x` was finite.
+
+    Masked rows become zero, and all rows do if it was not.
+    """
+    # Subtracting a row first is exact for a large offset and for a constant column. Halves
+    # cannot overflow.
+    shifted = keep_rows(x / 2 - _first_row(x, mask) / 2, mask) * scale
+    mean = shifted.sum(0) / jnp.maximum(count_rows(x, mask), 1)
+    finite = jnp.isfinite(mean).all()
+    return keep_rows(jnp.where(finite, shifted - mean, 0), mask), finite
+
+
+def _first_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:
+    return jax.lax.stop_gradient(x[0 if mask is None else mask.argmax()])
+
+
+def _fill_masked(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
+    return x if mask is None else jnp.where(mask[:, None], x, _first_row(x, mask))
+
+
+def shift_to_middle(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, "n p"]:
+    """Subtract from each column its entry nearest the mean.
+
+    Unlike the mean itself, that keeps counts and one-hot data exact, and so their ties.
+    """
+    values = _fill_masked(jax.lax.stop_gradient(x), mask)
+    gap = jnp.abs(center(values, spread_scale(values))[0])
+    middle = jnp.where(gap <= gap.min(0), values, -jnp.inf).max(0)
+    return keep_rows(x - middle, mask)

@@ -1,0 +1,98 @@
+"""The PSD part of a dense matrix from matrix products alone, by a Newton-Schulz sign iteration."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jdsim.linalg.guards import divide_or_zero, eps, redo_if, sqrt_or_zero
+from jdsim.linalg.normalize import unit_scale
+from jdsim.linalg.products import dot, matmul
+
+# Eigenvalues below this share of the largest stay unresolved after the first pass.
+_FIRST_PASS_FLOOR = 2e-5
+# They can be ignored while the PSD part keeps this share of the matrix.
+_MIN_KEPT = 0.05
+# The optimal step sends the largest eigenvalue to nearly zero, where rounding could flip it.
+_CUSHION = 0.03
+_NULL_SHIFT_ROUNDINGS = 8
+
+
+def _gains(floor: float, tolerance: float) -> list[float]:
+    """Gains g whose steps x → 1.5gx - 0.5(gx)³ take all of [floor, 1] near 1 (Chen and Chow)."""
+    gains = []
+    while 1 - floor > tolerance:
+        low = max(floor, _CUSHION)
+        gain = math.sqrt(3 / (1 + low + low**2))
+        floor = 1.5 * gain * floor - 0.5 * (gain * floor) ** 3
+        gains.append(gain)
+    return gains
+
+
+def _sharpen(x: Float[Array, "n n"], floor: float) -> Float[Array, "n n"]:
+    """Send each eigenvalue of size between `floor` and 1 to its sign."""
+
+    def step(x: Float[Array, "n n"], gain: Float[Array, ""]) -> tuple[Float[Array, "n n"], None]:
+        x = 1.5 * gain * x - 0.5 * gain**3 * matmul(x, matmul(x, x))
+        return (x + x.T) / 2, None
+
+    return jax.lax.scan(step, x, jnp.asarray(_gains(floor, 8 * eps(x)), x.dtype))[0]
+
+
+def _shrink(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "1 1"]]:
+    """`a` divided by an upper bound on its eigenvalues, ‖A²‖^½, and that bound."""
+    scale = unit_scale(a)
+    square = matmul(a * scale, a * scale)
+    bound = sqrt_or_zero(sqrt_or_zero(dot(square, square)))
+    return a * scale * divide_or_zero(1.0, bound), bound / scale
+
+
+def _projector(sign: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    return (jnp.eye(len(sign), dtype=sign.dtype) + sign) / 2
+
+
+@jax.custom_vjp
+def project(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """The symmetric matrix `a` without its negative eigenvalues."""
+    return _forward(a)[0]
+
+
+def _forward(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
+    a, bound = _shrink(a)
+
+    def resolve(x: Float[Array, "n n"], floor: float) -> tuple[Array, Array]:
+        sign = _sharpen(x, floor)
+        # PAP rather than AP: large negative eigenvalues then leak in only to second order.
+        return sign, matmul(_projector(sign), matmul(a, _projector(sign)))
+
+    sign, positive = resolve(a, _FIRST_PASS_FLOOR)
+    # Whoever asks for float64 wants the small eigenvalues too.
+    too_coarse = (dot(positive, positive) < _MIN_KEPT**2) | (a.dtype == jnp.float64)
+    _, positive = redo_if(
+        too_coarse, lambda state: resolve(state[0], eps(a) / _FIRST_PASS_FLOOR), (sign, positive)
+    )
+    return (positive + positive.T) / 2 * bound, a
+
+
+def _backward(a: Float[Array, "n n"], cotangent: Float[Array, "n n"]) -> tuple[Float[Array, "n n"]]:
+    """The Daleckii-Krein rule, from the projector P onto the positive eigenvectors.
+
+    It keeps PGP, and weighs what joins λᵢ > 0 to λⱼ ≤ 0 by λᵢ / (λᵢ - λⱼ). P's own derivative
+    divides by that gap, and forward mode takes it without storing the iterates.
+    """
+
+    def projector(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+        # The shift makes the null space count as negative, where it would never converge.
+        shift = _NULL_SHIFT_ROUNDINGS * eps(a)
+        shifted = (a - shift * jnp.eye(len(a), dtype=a.dtype)) / (1 + shift)
+        return _projector(_sharpen(shifted, shift / 4))
+
+    p = projector(a)
+    rows = matmul(p, (cotangent + cotangent.T) / 2)
+    within = matmul(rows, p)
+    across = matmul(a, rows - within)
+    return (within + jax.jvp(projector, (a,), (across + across.T,))[1],)
+
+
+project.defvjp(_forward, _backward)

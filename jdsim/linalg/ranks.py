@@ -1,0 +1,72 @@
+"""Tie-averaged ranks."""
+
+from typing import NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+def ranks(values: Float[Array, "i j"], *, use_host: bool) -> Float[Array, "i j"]:
+    """The rank of each finite value among all of them, from 0. Ties get their average.
+
+    XLA sorts slowly on a CPU, so there `use_host` hands the work to NumPy.
+    """
+    flat = _refuse_gradient(values).ravel()
+    if use_host:
+        ranked = jax.lax.platform_dependent(flat, cpu=_ranks_by_callback, default=_ranks_on_device)
+    else:
+        ranked = _ranks_on_device(flat)
+    return ranked.reshape(values.shape)
+
+
+@jax.custom_jvp
+def _refuse_gradient(values: Float[Array, "i j"]) -> Float[Array, "i j"]:
+    return values
+
+
+@_refuse_gradient.defjvp
+def _refuse_gradient_jvp(primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
+    raise TypeError(
+        "Spearman correlation has no gradient, because ranks are piecewise constant. "
+        "Use correlation='pearson', or dcka_loss."
+    )
+
+
+def _ranks_on_device(values: Float[Array, " m"]) -> Float[Array, " m"]:
+    positions = jnp.arange(len(values), dtype=jnp.int32)
+    ordered, order = jax.lax.sort_key_val(values, positions, is_stable=False)
+    steps = ordered[1:] != ordered[:-1]
+    first = jax.lax.cummax(jnp.where(jnp.pad(steps, (1, 0)), positions, 0))
+    last = jax.lax.cummin(jnp.where(jnp.pad(steps, (0, 1)), positions, positions[-1]), reverse=True)
+    average = (first.astype(values.dtype) + last.astype(values.dtype)) / 2
+    return jnp.zeros_like(values).at[order].set(average, unique_indices=True)
+
+
+def _ranks_by_callback(values: Float[Array, " m"]) -> Float[Array, " m"]:
+    result = jax.ShapeDtypeStruct(values.shape, values.dtype)
+    return jax.pure_callback(_ranks_on_host, result, values, vmap_method="sequential")
+
+
+def _ranks_on_host(values: Float[Array, " m"]) -> Float[np.ndarray, " m"]:
+    ordered, order = _sort_on_host(np.asarray(values))
+    bounds = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
+    average = (bounds[:-1] + bounds[1:] - 1).astype(values.dtype) / 2
+    ranked = np.empty(len(order), values.dtype)
+    ranked[order] = np.repeat(average, np.diff(bounds))
+    return ranked
+
+
+def _sort_on_host(values: Float[np.ndarray, " m"]) -> tuple[np.ndarray, np.ndarray]:
+    """Keys in ascending order, equal where the values are, and the position each came from."""
+    if values.dtype != np.float32:
+        order = np.argsort(values)
+        return values[order], order
+    # Sorting (key, position) as one 64-bit word is several times faster than an argsort.
+    bits = (values + np.float32(0)).view(np.int32)  # adding 0 turns -0.0 into 0.0
+    words = np.empty((len(values), 2), "<i4")
+    words[:, 0] = np.arange(len(values), dtype=np.int32)
+    words[:, 1] = bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    words.view("<i8").sort(axis=0)
+    return words[:, 1], words[:, 0]

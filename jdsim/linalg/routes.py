@@ -1,0 +1,40 @@
+"""Every choice that `method="auto"` makes. Routes change the cost, never the answer."""
+
+from functools import partial
+from typing import Literal
+
+import jax
+from jaxtyping import Array, Float
+
+from jdsim.linalg import psd_eigh, psd_polynomial
+
+Method = Literal["auto", "eigh", "lowrank", "polynomial"]
+
+
+def worth_iterating(size: int, p: int) -> bool:
+    """Whether a few O(size·p²) rounds find the top p eigenpairs sooner than one O(size³) eigh."""
+    return size >= max(5 * p, 512)
+
+
+def stays_factored(method: Method, n: int, p: int, p0: int, *, psd: bool) -> bool:
+    """Whether linear dCKA works on factors, given the widths p of a layer and p0 of the inputs.
+
+    Shapes alone decide, since the result's form must be the same on every platform.
+    """
+    if p >= n or (p0 >= n and not psd):
+        return False
+    if method != "auto":
+        return method == "lowrank"
+    # Dense costs O(n³). Factors cost O(n(p + p0)²), or the inputs' eigh, shared by all layers.
+    return p + p0 < n or (psd and worth_iterating(n, p))
+
+
+def project_dense(a: Float[Array, "n n"], method: Method, rank: int) -> Float[Array, "n n"]:
+    """The PSD part of a symmetric matrix with at most `rank` positive eigenvalues."""
+    by_eigh = partial(psd_eigh.project, rank=rank)
+    if method == "polynomial":
+        return psd_polynomial.project(a)
+    if method == "auto":
+        # Thirty products lose to LAPACK, but an accelerator's eigh is slow and cannot be sharded.
+        return jax.lax.platform_dependent(a, cpu=by_eigh, default=psd_polynomial.project)
+    return by_eigh(a)
