@@ -1,0 +1,29 @@
+"""How alike are two neural networks, beyond what their inputs explain? Deconfounded CKA and RSA."""
+
+from jdsim.measures.base import Measure
+from jdsim.measures.blocks import deconfound, distances, gram, hsic, project_psd
+from jdsim.measures.cka import CKA, DCKA, cka, dcka
+from jdsim.measures.loss import dcka_loss
+from jdsim.measures.pairwise import pairwise
+from jdsim.measures.rsa import DRSA, RSA, drsa, rsa
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CKA",
+    "DCKA",
+    "DRSA",
+    "RSA",
+    "Measure",
+    "cka",
+    "dcka",
+    "dcka_loss",
+    "deconfound",
+    "distances",
+    "drsa",
+    "gram",
+    "hsic",
+    "pairwise",
+    "project_psd",
+    "rsa",
+]

@@ -1,0 +1,1 @@
+"""The similarity measures. Their public names are imported from `jdsim` itself."""

@@ -1,0 +1,169 @@
+"""Turn what users pass into arrays and options, or say what is wrong with it.
+
+All checks run before compilation and allocate nothing on the device.
+"""
+
+import math
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
+
+# A JAX or NumPy array, a torch tensor, or nested lists of numbers.
+Data = Any
+Checked = Shaped[Array | np.ndarray, "n ..."]
+CheckedMask = Bool[Array | np.ndarray, " n"] | None
+
+DEFAULT_MAX_BYTES = 16 * 2**30
+# Pairs of rows are counted and indexed in 32 bits.
+MAX_INDEXED_ROWS = 65_535
+
+
+def as_array(value: Data, name: str) -> Shaped[Array | np.ndarray, "..."]:
+    """A JAX or NumPy array of real numbers, without a copy where it already is one."""
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        # NumPy has no bfloat16 for torch to convert to.
+        value = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+    if np.ma.is_masked(value):
+        raise TypeError(
+            f"{name} is a masked array, whose hidden entries would count. "
+            "Drop their rows, or pass a plain array and mask=."
+        )
+    if not isinstance(value, jax.Array):
+        traced = any(isinstance(leaf, jax.core.Tracer) for leaf in _leaves(value))
+        try:
+            value = jnp.asarray(value) if traced else np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"{name} is not a rectangular array of numbers: {error}") from None
+    if jnp.issubdtype(value.dtype, jnp.complexfloating):
+        raise TypeError(
+            f"{name} is complex ({value.dtype}), but the measures need real numbers. "
+            "Pass its real and imaginary parts as separate columns."
+        )
+    if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise TypeError(f"{name} must be an array of real numbers, but has dtype {value.dtype}.")
+    return value
+
+
+def _leaves(value: Data) -> list[Data]:
+    return jax.tree.leaves(value) if isinstance(value, list | tuple) else []
+
+
+def as_rows(value: Data, name: str, *, square: bool = False) -> Checked:
+    """An array with one row per example, or an n×n matrix if `square`."""
+    array = as_array(value, name)
+    if array.ndim == 0:
+        raise ValueError(f"{name} is a single number. Pass an array with one row per example.")
+    if array.size == 0:
+        raise ValueError(
+            f"{name} has shape {array.shape}, with no {'columns' if len(array) else 'rows'}. "
+            "Pass one row of features per example."
+        )
+    if square and array.shape != (len(array), len(array)):
+        raise ValueError(f"{name} has shape {array.shape}, but must be a precomputed n×n matrix.")
+    return array
+
+
+def as_mask(mask: Data, rows: int) -> CheckedMask:
+    if mask is None:
+        return None
+    mask = as_array(mask, "mask")
+    if mask.dtype != bool:
+        raise TypeError(f"mask has dtype {mask.dtype}, but must be boolean: try `mask > 0`.")
+    if mask.shape != (rows,):
+        raise ValueError(f"mask has shape {mask.shape}, but needs one entry per row: ({rows},).")
+    return mask
+
+
+def known(mask: CheckedMask) -> Bool[np.ndarray, " n"] | None:
+    """The mask's values, unless there is none or it is being traced."""
+    return None if mask is None or isinstance(mask, jax.core.Tracer) else np.asarray(mask)
+
+
+def working_dtype(array: Checked) -> np.dtype:
+    """float64 for float64 data when x64 is on, and float32 for everything else."""
+    is_double = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize >= 8
+    return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
+
+
+def for_device(array: Checked, name: str, mask: CheckedMask = None) -> Checked:
+    """Convert what JAX would refuse, or silently wrap, flush to zero or overflow."""
+    if isinstance(array, jax.Array) or (array.dtype.itemsize <= 4 and array.dtype.isnative):
+        return array
+    dtype = working_dtype(array)
+    if array.dtype.itemsize > dtype.itemsize and array.dtype.kind == "f":
+        kept = array if known(mask) is None else array[known(mask)]
+        largest, limits = max(kept.max(initial=0), -kept.min(initial=0)), np.finfo(dtype)
+        in_range = float(limits.tiny / limits.eps) <= largest <= float(limits.max)
+        if largest and np.isfinite(largest) and not in_range:
+            raise ValueError(
+                f"{name} reaches {largest:.1e}, outside the range of {dtype}, in which JAX "
+                "computes. Divide it by that value, which changes no score, or turn on "
+                "jax_enable_x64."
+            )
+    with np.errstate(over="ignore"):
+        return array.astype(dtype, copy=False)
+
+
+def as_matrix(array: Checked) -> Float[Array, "n p"]:
+    return jnp.asarray(array, working_dtype(array)).reshape(len(array), -1)
+
+
+def check_same_rows(shapes: Mapping[str, tuple[int, ...]]) -> None:
+    (first, first_shape), *others = shapes.items()
+    for name, shape in others:
+        if shape[0] == first_shape[0]:
+            continue
+        message = (
+            f"{first} has {first_shape[0]} rows but {name} has {shape[0]}. "
+            "Rows are examples, in the same order on both sides."
+        )
+        for suspect, wanted in ((first, shape[0]), (name, first_shape[0])):
+            if wanted in shapes[suspect][1:]:
+                message += f" {suspect} has shape {shapes[suspect]}: is it transposed?"
+        raise ValueError(message)
+
+
+def check_choice(name: str, value: object, choices: Collection[str], other: str = "") -> None:
+    if not (isinstance(value, str) and value in choices):
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name}={value!r} is not known. Choose from {listed}{other}.")
+
+
+def check_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(f"{name} must be True or False, known before jit, but is {value!r}.")
+
+
+def check_positive(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Real) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a Python number, known before jit, but is {value!r}.")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be above 0, but is {value}.")
+
+
+def check_fits(what: str, rows: int, needed: float, max_bytes: float, instead: str) -> None:
+    if needed > max_bytes:
+        raise ValueError(
+            f"{what} on {rows:,} rows would need about {_gibibytes(needed)}, over the limit of "
+            f"{_gibibytes(max_bytes)}. Use {instead}, or raise max_bytes."
+        )
+
+
+def check_indexable(what: str, rows: int) -> None:
+    if rows > MAX_INDEXED_ROWS:
+        raise ValueError(
+            f"{what} takes at most {MAX_INDEXED_ROWS:,} rows, as it counts pairs in 32 bits, but "
+            f"got {rows:,}. Use a sample of the rows, or linear CKA or dCKA."
+        )
+
+
+def _gibibytes(size: float) -> str:
+    size /= 2**30
+    return f"{math.ceil(size):,} GiB" if size >= 10 else f"{size:.2g} GiB"
