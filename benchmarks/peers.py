@@ -1,0 +1,83 @@
+"""What jdsim is timed against. Each takes NumPy arrays, and runs on the CPU."""
+
+import numpy as np
+import scipy.linalg
+import scipy.stats
+from scipy.spatial.distance import squareform
+
+
+def _gram(x: np.ndarray) -> np.ndarray:
+    x = x - x.mean(0)
+    x /= np.linalg.norm(x)
+    return x @ x.T  # NumPy sees the transpose, and calls the symmetric product
+
+
+def _dot(a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.einsum("ij,ij->i", a, b).sum(dtype=np.float64))
+
+
+def numpy_dcka(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:
+    """Dense float32 dCKA with one eigh a side, asking LAPACK only for what can be positive."""
+    k0 = _gram(inputs)
+    k0 /= np.sqrt(_dot(k0, k0))
+
+    def factor(a: np.ndarray) -> np.ndarray:
+        n, p = a.shape
+        k = _gram(a)
+        k -= _dot(k, k0) * k0
+        # A few eigenvectors come sooner from "evr", and many from divide and conquer.
+        few = {"driver": "evr", "subset_by_index": (n - p, n - 1)}
+        options = few if 5 * p <= n else {"driver": "evd"}
+        values, vectors = scipy.linalg.eigh(k.T, overwrite_a=True, check_finite=False, **options)
+        return vectors[:, -p:] * np.sqrt(np.maximum(values[-p:], 0))
+
+    def hsic(a: np.ndarray, b: np.ndarray) -> float:
+        cross = a.T @ b
+        return _dot(cross, cross)
+
+    a, b = factor(x), factor(y)
+    return hsic(a, b) / np.sqrt(hsic(a, a) * hsic(b, b))
+
+
+def scipy_drsa(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:
+    """float32 dRSA with distances from a Gram, which is far faster than `pdist`."""
+
+    def triangle(a: np.ndarray) -> np.ndarray:
+        k = _gram(a)
+        norms = k.diagonal().copy()
+        k *= -2
+        k += norms
+        k += norms[:, None]
+        return squareform(k, checks=False)
+
+    d0 = triangle(inputs)
+
+    def ranks(a: np.ndarray) -> np.ndarray:
+        d = triangle(a)
+        d -= (d * d0).sum() / (d0 * d0).sum() * d0
+        return scipy.stats.rankdata(d).astype(np.float64, copy=False) - (len(d) + 1) / 2
+
+    a, b = ranks(x), ranks(y)
+    return a @ b / np.sqrt((a @ a) * (b @ b))
+
+
+def simtorch_dcka(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:
+    """What `DeltaCKA.compute` does for one pair of layers, without running a model."""
+    import torch
+    from simtorch.model.sim_model import SimilarityModel
+    from simtorch.similarity.delta_cka import DeltaCKA
+
+    unused = SimilarityModel(torch.nn.Identity(), layers_to_include=["none"])
+    peer = DeltaCKA(unused, unused, remove_negative_eig=True)
+    a, b = (peer._normalize(torch.from_numpy(v)) for v in (x, y))
+    return float(peer.linear_CKA(a @ a.T, b @ b.T, torch.from_numpy(inputs))[0])
+
+
+def pytorch_cka(xs: list[np.ndarray], ys: list[np.ndarray]) -> np.ndarray:
+    """Debiased CKA of all pairs, the only estimator that pytorch-cka has."""
+    import torch
+    from cka import cka_from_features
+
+    # On these features, uncentred, its float32 sums cancel to a score of 0.
+    centered = ([torch.from_numpy(a - a.mean(0)) for a in side] for side in (xs, ys))
+    return cka_from_features(*centered).numpy()

@@ -1,0 +1,133 @@
+"""Trained and random networks on handwritten digits, compared by all four measures."""
+
+import itertools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jaxtyping import Array, Float, Int
+from matplotlib.backend_bases import FigureCanvasBase
+from matplotlib.figure import Figure
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from sklearn.datasets import load_digits
+
+from jdsim import CKA, DCKA, DRSA, RSA, pairwise
+
+MEASURES = {"CKA": CKA(), "dCKA": DCKA(), "RSA": RSA(), "dRSA": DRSA()}
+NETWORKS = 3  # trained, and as many random
+DEPTH = 4
+WIDTH = 128
+HELD_OUT = 700
+STEPS = 1500
+BATCH = 64
+
+Scores = dict[str, Float[np.ndarray, "layers layers"]]
+
+
+class _Network(nnx.Module):
+    def __init__(self, rngs: nnx.Rngs) -> None:
+        sizes = itertools.pairwise([64] + [WIDTH] * DEPTH)
+        self.hidden = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in sizes])
+        self.head = nnx.Linear(WIDTH, 10, rngs=rngs)
+
+    def layers(self, x: Float[Array, "n 64"]) -> list[Float[Array, "n width"]]:
+        return [x := nnx.relu(layer(x)) for layer in self.hidden]
+
+    def __call__(self, x: Float[Array, "n 64"]) -> Float[Array, "n 10"]:
+        return self.head(self.layers(x)[-1])
+
+
+@nnx.jit
+def _train(
+    network: _Network, images: Float[Array, "n 64"], labels: Int[Array, " n"], key: Array
+) -> _Network:
+    graph, initial = nnx.split(network)
+    optimizer = optax.adamw(optax.cosine_decay_schedule(3e-3, STEPS))
+
+    def loss(weights: nnx.State, rows: Int[Array, " batch"]) -> Float[Array, ""]:
+        logits = nnx.merge(graph, weights)(images[rows])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels[rows]).mean()
+
+    def step(state: tuple, rows: Int[Array, " batch"]) -> tuple[tuple, None]:
+        weights, moments = state
+        updates, moments = optimizer.update(jax.grad(loss)(weights, rows), moments, weights)
+        return (optax.apply_updates(weights, updates), moments), None
+
+    batches = jax.random.randint(key, (STEPS, BATCH), 0, len(images))
+    (trained, _), _ = jax.lax.scan(step, (initial, optimizer.init(initial)), batches)
+    return nnx.merge(graph, trained)
+
+
+def _table(scores: Scores) -> Table:
+    trained, random = range(NETWORKS), range(NETWORKS, 2 * NETWORKS)
+    kinds = {
+        "trained, trained": list(itertools.combinations(trained, 2)),
+        "random, random": list(itertools.combinations(random, 2)),
+        "trained, random": list(itertools.product(trained, random)),
+    }
+    table = Table(
+        "networks", "layer", *scores, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
+    )
+    table.caption = "mean ± standard deviation over pairs of networks"
+    for kind, pairs in kinds.items():
+        for layer in range(DEPTH):
+            rows, columns = np.transpose(pairs) * DEPTH + layer
+            values = [matrix[rows, columns] for matrix in scores.values()]
+            cells = [f"{v.mean():.2f} ±{v.std(ddof=1):.2f}" for v in values]
+            table.add_row("" if layer else kind, str(layer + 1), *cells)
+        table.add_section()
+    return table
+
+
+def _heatmaps(scores: Scores) -> Figure:
+    figure = Figure(figsize=(13, 3.7), layout="constrained")
+    names = [f"{kind} {i + 1}" for kind in ("trained", "random") for i in range(NETWORKS)]
+    middles = DEPTH * np.arange(len(names)) + (DEPTH - 1) / 2
+    lowest = min(0, *(np.nanmin(matrix) for matrix in scores.values()))
+    panels = figure.subplots(1, len(scores), sharey=True)
+    for axes, (title, matrix) in zip(panels, scores.items(), strict=True):
+        image = axes.imshow(matrix, vmin=lowest, vmax=1, cmap="magma")
+        axes.set_title(title)
+        axes.set_xticks(middles, names, rotation=45, ha="right")
+        axes.set_yticks(middles, names)
+        for edge in middles[1:] - DEPTH / 2:
+            axes.axhline(edge, color="white", linewidth=0.6)
+            axes.axvline(edge, color="white", linewidth=0.6)
+    figure.colorbar(image, ax=panels, shrink=0.9, label="similarity")
+    figure.suptitle(f"Every layer against every other: {DEPTH} layers a network, first to last")
+    return figure
+
+
+def run(plot: Path, seed: int) -> None:
+    """Print the table of scores, and save their heatmaps as `plot`."""
+    if plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"{plot} names no picture format. End it in .png, .pdf or .svg.")
+    if not plot.parent.is_dir():
+        raise FileNotFoundError(f"cannot save {plot}: there is no folder {plot.parent}.")
+    console = Console(markup=False, highlight=False, emoji=False)
+
+    pixels, digits = load_digits(return_X_y=True)
+    order = np.random.default_rng(seed).permutation(len(pixels))
+    images, labels = jnp.asarray(pixels[order] / 16, jnp.float32), jnp.asarray(digits[order])
+    inputs = images[:HELD_OUT]
+
+    rngs = nnx.Rngs(seed)
+    networks = [_Network(rngs) for _ in range(2 * NETWORKS)]
+    for i in range(NETWORKS):
+        networks[i] = _train(networks[i], images[HELD_OUT:], labels[HELD_OUT:], rngs())
+        accuracy = (networks[i](inputs).argmax(1) == labels[:HELD_OUT]).mean()
+        console.print(f"trained network {i + 1}: {accuracy:.1%} of {HELD_OUT} held-out digits")
+
+    layers = [layer for network in networks for layer in network.layers(inputs)]
+    scores = {
+        name: np.asarray(pairwise(layers, inputs=inputs, measure=measure))
+        for name, measure in MEASURES.items()
+    }
+    console.print(_table(scores))
+    _heatmaps(scores).savefig(plot, dpi=110)
+    console.print(f"saved {plot}", soft_wrap=True)
