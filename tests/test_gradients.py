@@ -72,18 +72,21 @@ def test_duplicated_rows_and_columns(route):
     assert_matches_differences(DCKA(method=route), arrays, 1e-3)
 
 
-@pytest.fixture
-def no_iterations(monkeypatch):
-    monkeypatch.setitem(eigenpairs.MAX_ROUNDS, "float32", 0)
-    monkeypatch.setattr(eigenpairs, "MAX_SOLVER_STEPS", 0)
+@pytest.fixture(params=[(0, 0), (8, 0), (8, 60)], ids=["both capped", "solver capped", "uncapped"])
+def caps(request, monkeypatch):
+    monkeypatch.setitem(eigenpairs.MAX_ROUNDS, "float32", request.param[0])
+    monkeypatch.setattr(eigenpairs, "MAX_SOLVER_STEPS", request.param[1])
     jax.clear_caches()
     yield
     jax.clear_caches()
 
 
-@pytest.mark.usefixtures("no_iterations")
-def test_iterations_that_hit_their_cap_finish_exactly():
-    measure, arrays = DCKA(method="lowrank"), networks(patches(620, 13), 24, 24)
+@pytest.mark.usefixtures("caps")
+def test_iterations_finish_exactly_with_eigenvalues_near_zero():
+    x, y, pixels = networks(patches(520, 14), 64, 64)
+    x[:, :20] = 0
+    x[:, 20:30] *= np.logspace(-1, -4, 10, dtype=np.float32)
+    measure, arrays = DCKA(method="lowrank"), (x, y, pixels)
     assert abs(measure(*arrays) - expected(measure, *arrays)) < 1e-5
     assert_matches_differences(measure, arrays, 2e-3)
 

@@ -2,14 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jdsim.linalg.guards import eps
+from jdsim.linalg.guards import eps, redo_if
 from jdsim.linalg.products import matmul, outer
 
 _ALIASING_STRIDE = 128
 _ALIASING_PAD = 16
-_QR_BLOCK_ROWS = 8192
+_MAX_GROWTH = 8
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
@@ -33,25 +34,38 @@ def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"
     return plain(a)
 
 
-def qr(a: Float[Array, "n p"]) -> tuple[Float[Array, "n p"], Float[Array, "p p"]]:
-    """The thin QR of a tall matrix. Blocks of rows keep a very tall one's cost linear in n."""
-    n, p = a.shape
-    blocks = n // max(_QR_BLOCK_ROWS, 8 * p)
-    if blocks < 2:
-        return jnp.linalg.qr(a)
-    # Zero rows can enter the basis only where `a` is rank-deficient, and then carry no weight.
-    stacked = jnp.pad(a, ((0, -n % blocks), (0, 0))).reshape(blocks, -1, p)
-    local_q, local_r = jax.lax.map(jnp.linalg.qr, stacked)
-    q, r = jnp.linalg.qr(local_r.reshape(-1, p))
-    return jax.vmap(matmul)(local_q, q.reshape(blocks, p, p)).reshape(-1, p)[:n], r
+def qr(
+    a: Float[Array, "n p"],
+) -> tuple[Float[Array, "n p"], Float[Array, "p p"], Float[Array, "p p"]]:
+    """The thin QR of a tall matrix, with Q left as a product: `a = (columns @ mix) @ r`.
+
+    Two Cholesky passes cost far less than Householder's method, which takes over where `a` is
+    too near rank-deficient for them. A zero column of `a` may give a zero column of Q.
+    """
+    identity = jnp.eye(a.shape[1], dtype=a.dtype)
+    first = ridged_root(outer(a.T))
+    columns = solve_triangular(first, a.T, lower=True).T
+    moments = outer(columns.T)
+    second = ridged_root(moments)
+    inverse = solve_triangular(second, identity, lower=True)
+    # The second pass multiplies its rounding by this, which is 1 for orthogonal columns.
+    lengths = jnp.diagonal(moments)
+    growth = jnp.sum(inverse**2, axis=0) * lengths
+    orthonormal = (growth <= _MAX_GROWTH) & ((lengths == 0) | (lengths > eps(a)))
+
+    def householder(_: object) -> tuple[Array, Array, Array]:
+        q, r = jnp.linalg.qr(a)
+        return q, identity, r
+
+    result = columns, inverse.T, matmul(first, second).T
+    return redo_if(~orthonormal.all(), householder, result)
 
 
-def moment_root(a: Float[Array, "n p"]) -> Float[Array, "p p"]:
-    """An invertible lower-triangular L with LLᵀ = AᵀA up to rounding, whatever A's rank."""
-    moments = outer(a.T)
+def ridged_root(moments: Float[Array, "p p"]) -> Float[Array, "p p"]:
+    """An invertible lower-triangular L with LLᵀ = moments up to rounding, whatever their rank."""
     diagonal = jnp.diagonal(moments)
     # Data is scaled near 1, so this floor is far below what rounding leaves of any live column.
-    ridge = jnp.diag(jnp.maximum(diagonal, eps(a) ** 2))
+    ridge = jnp.diag(jnp.maximum(diagonal, eps(moments) ** 2))
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         size = state[0]
@@ -61,5 +75,5 @@ def moment_root(a: Float[Array, "n p"]) -> Float[Array, "p p"]:
         size, root = state
         return jnp.isnan(jnp.diagonal(root)).any() & (size < 1)
 
-    start = jnp.full_like(diagonal[0], eps(a) / 4), jnp.full_like(moments, jnp.nan)
+    start = jnp.full_like(diagonal[0], eps(moments) / 4), jnp.full_like(moments, jnp.nan)
     return jax.lax.while_loop(failed, attempt, start)[1]

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.decompose import eigh
 from jdsim.linalg.guards import divide_or_zero, eps, redo_if
-from jdsim.linalg.products import dot, matmul, outer
+from jdsim.linalg.products import matmul, outer
 
 MAX_ROUNDS = {"float32": 8, "float64": 20}
 MAX_SOLVER_STEPS = 60
@@ -72,23 +72,24 @@ def _all_eigenpairs(w: Float[Array, "m p"], d: Float[Array, " m"]) -> Eigenpairs
     return Eigenpairs(*eigh(outer(w) - jnp.diag(d)))
 
 
-def resolve_directly(spectrum: Eigenpairs, g: Float[Array, "m p"]) -> Float[Array, "m p"]:
-    """Columns λᵢ(λᵢ - H)⁻¹gᵢ for the top p eigenvalues, outside their positive eigenvectors."""
+def resolve_directly(
+    spectrum: Eigenpairs, top: Float[Array, " p"], g: Float[Array, "m p"]
+) -> Float[Array, "m p"]:
+    """Columns λᵢ(λᵢ - H)⁻¹gᵢ for the eigenvalues `top`, where g has no positive part."""
     values, vectors = spectrum
-    top = jnp.maximum(values[-g.shape[1] :], 0)
-    is_kept = (values > 0) & (jnp.arange(len(values)) >= len(values) - len(top))
+    top = jnp.maximum(top, 0)
     weights = divide_or_zero(top, top - jnp.minimum(values, 0)[:, None])
-    return matmul(vectors, jnp.where(is_kept[:, None], 0, weights) * matmul(vectors.T, g))
+    return matmul(vectors, weights * matmul(vectors.T, g))
 
 
 def resolve_iteratively(
     w: Float[Array, "m p"], d: Float[Array, " m"], pairs: Eigenpairs, g: Float[Array, "m p"]
 ) -> Float[Array, "m p"]:
-    """The same columns from the top eigenpairs alone, by preconditioned conjugate gradients."""
+    """The same from the top eigenpairs alone, by conjugate gradients, once g is deflated."""
     positive = pairs.values > 0
     vectors = jnp.where(positive, pairs.vectors, 0)
     # An eigenvalue that rounding cannot tell from zero would leave its system singular.
-    shifts = jnp.maximum(pairs.values, 10 * eps(w) * jnp.maximum(pairs.values[-1], eps(w)))
+    shifts = jnp.maximum(pairs.values, 30 * eps(w) * jnp.maximum(pairs.values[-1], eps(w)))
     diagonal = d[:, None] + shifts
 
     def deflate(a: Float[Array, "m p"]) -> Float[Array, "m p"]:
@@ -98,25 +99,29 @@ def resolve_iteratively(
         scaled = residual / diagonal
         return deflate(scaled), jnp.sum(scaled * residual, axis=0)
 
-    # energy / shift estimates a column's squared error.
-    allowed = (100 * eps(w)) ** 2 * dot(g, g) / g.shape[1] * shifts
+    # A column's energy is about what its error adds to the squared error of the gradient.
+    allowed = eps(w) * jnp.sum(shifts * jnp.sum(g**2, axis=0))
+    finished = allowed / g.shape[1]
 
     def step(state: tuple) -> tuple:
         steps, solution, residual, direction, energy = state
         image = deflate(diagonal * direction - matmul(w, matmul(w.T, direction)))
         # Finished columns stay as they are: another step would divide noise by noise.
-        length = divide_or_zero(energy, jnp.sum(direction * image, axis=0)) * (energy > allowed)
+        length = divide_or_zero(energy, jnp.sum(direction * image, axis=0)) * (energy > finished)
         residual = residual - length * image
         descent, new_energy = precondition(residual)
         turned = descent + divide_or_zero(new_energy, energy) * direction
         return steps + 1, solution + length * direction, residual, turned, new_energy
 
-    target = deflate(g) * jnp.where(positive, shifts, 0)
+    g = deflate(g)
+    target = g * jnp.where(positive, shifts, 0)
     _, solution, _, _, energy = jax.lax.while_loop(
-        lambda state: (state[-1] > allowed).any() & (state[0] < MAX_SOLVER_STEPS),
+        lambda state: (state[-1].sum() > allowed) & (state[0] < MAX_SOLVER_STEPS),
         step,
         (0, jnp.zeros_like(target), target, *precondition(target)),
     )
     return redo_if(
-        (energy > allowed).any(), lambda _: resolve_directly(_all_eigenpairs(w, d), g), solution
+        energy.sum() > allowed,
+        lambda _: resolve_directly(_all_eigenpairs(w, d), pairs.values, g),
+        solution,
     )

@@ -4,10 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt
 
-from jdsim.linalg.distances import squared_distances
 from jdsim.linalg.forms import Dense, Factor, Form
 from jdsim.linalg.guards import divide_or_zero, with_gradient_of
-from jdsim.linalg.normalize import Mask, center, keep_pairs, spread_scale
+from jdsim.linalg.normalize import Mask, center, keep_pairs, scale_for, spread
 from jdsim.linalg.products import outer
 
 # Wide data is centred this many columns at a time, so that it is never copied whole.
@@ -17,7 +16,7 @@ _BLOCK_COLUMNS = 2048
 def linear_gram(x: Float[Array, "n p"], mask: Mask = None) -> tuple[Form, Bool[Array, ""]]:
     """The centred Gram at a scale near 1, in the smaller form, and whether `x` was finite."""
     n, p = x.shape
-    scale = spread_scale(x, mask)
+    scale = scale_for(spread(x, mask))
     centered, finite = center(x, scale, mask)
     if p < n:
         return Factor(centered), finite
@@ -38,9 +37,10 @@ def linear_gram(x: Float[Array, "n p"], mask: Mask = None) -> tuple[Form, Bool[A
     return Dense(with_gradient_of(gram, outer(centered))), finite
 
 
-def rbf_gram(x: Float[Array, "n p"], bandwidth: float, mask: Mask = None) -> Float[Array, "n n"]:
-    """exp(-d² / (2 bandwidth² m)), with m the median squared distance."""
-    squared, _ = squared_distances(x, mask)
+def rbf_gram(
+    squared: Float[Array, "n n"], bandwidth: float, mask: Mask = None
+) -> Float[Array, "n n"]:
+    """exp(-d² / (2 bandwidth² m)) from the squared distances d², with m their median."""
     pairs = keep_pairs(jnp.ones_like(squared, bool), mask)
     positive = pairs & (squared > 0)
     median_is_zero = _count(positive) < (_count(pairs) + 1) // 2
@@ -67,7 +67,7 @@ def _median(values: Float[Array, "n n"], chosen: Bool[Array, "n n"]) -> Float[Ar
         return jnp.where(_count(bits < trial) <= (count - 1) // 2, trial, found), None
 
     positions = jnp.arange(width - 2, -1, -1, dtype=bits.dtype)
-    found, _ = jax.lax.scan(set_next_bit, jnp.zeros_like(bits[0, 0]), positions)
+    found, _ = jax.lax.scan(set_next_bit, jnp.zeros_like(count, bits.dtype), positions)
     lower = jax.lax.bitcast_convert_type(found, values.dtype)
     following = jnp.where(candidates > lower, candidates, jnp.inf).min()
     upper = jnp.where(_count(candidates <= lower) > count // 2, lower, following)

@@ -43,10 +43,10 @@ def rescale(x: Float[Array, "n p"], axis: int | None = None) -> Float[Array, "n 
     return x * unit_scale(x, axis)
 
 
-def spread_scale(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, ""]:
-    """The power of two that takes half the range of the widest column near 1."""
+def spread(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, ""]:
+    """Half the range of the widest column."""
     x = _fill_masked(jax.lax.stop_gradient(x), mask)
-    return scale_for(jnp.max(x.max(0) / 2 - x.min(0) / 2))
+    return jnp.max(x.max(0) / 2 - x.min(0) / 2)
 
 
 def center(
@@ -58,18 +58,18 @@ def center(
     """
     # Subtracting a row first is exact for a large offset and for a constant column. Halves
     # cannot overflow.
-    shifted = keep_rows(x / 2 - _first_row(x, mask) / 2, mask) * scale
+    shifted = keep_rows(x / 2 - first_row(x, mask) / 2, mask) * scale
     mean = shifted.sum(0) / jnp.maximum(count_rows(x, mask), 1)
     finite = jnp.isfinite(mean).all()
     return keep_rows(jnp.where(finite, shifted - mean, 0), mask), finite
 
 
-def _first_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:
+def first_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:
     return jax.lax.stop_gradient(x[0 if mask is None else mask.argmax()])
 
 
 def _fill_masked(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
-    return x if mask is None else jnp.where(mask[:, None], x, _first_row(x, mask))
+    return x if mask is None else jnp.where(mask[:, None], x, first_row(x, mask))
 
 
 def shift_to_middle(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, "n p"]:
@@ -78,6 +78,6 @@ def shift_to_middle(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, "
     Unlike the mean itself, that keeps counts and one-hot data exact, and so their ties.
     """
     values = _fill_masked(jax.lax.stop_gradient(x), mask)
-    gap = jnp.abs(center(values, spread_scale(values))[0])
+    gap = jnp.abs(center(values, scale_for(spread(values)))[0])
     middle = jnp.where(gap <= gap.min(0), values, -jnp.inf).max(0)
     return keep_rows(x - middle, mask)

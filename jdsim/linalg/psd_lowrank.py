@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jdsim.linalg.decompose import eigh, moment_root, qr
+from jdsim.linalg.decompose import eigh, qr, ridged_root
 from jdsim.linalg.eigenpairs import (
     Eigenpairs,
     resolve_directly,
@@ -26,16 +26,17 @@ from jdsim.linalg.routes import worth_iterating
 
 
 class InputBasis(NamedTuple):
-    """ZZᵀ = Q moments Qᵀ, and moments = rotation diag(spectrum) rotationᵀ.
+    """Two orthonormal bases of Z: ZZᵀ is `moments` in `q @ mix`, and diagonal in `q @ rotation`.
 
-    Wide inputs are diagonalised at once, and have no `moments` or `rotation`. Under `jit`, the
-    parts that no layer needs are never computed.
+    Wide inputs are diagonalised at once, in `q` itself. Under `jit`, the parts that no layer needs
+    are never computed.
     """
 
     q: Float[Array, "n k"]
     spectrum: Float[Array, " k"]
-    moments: Float[Array, "k k"] | None = None
     rotation: Float[Array, "k k"] | None = None
+    moments: Float[Array, "k k"] | None = None
+    mix: Float[Array, "k k"] | None = None
 
 
 def input_basis(k0: Form) -> InputBasis:
@@ -43,15 +44,15 @@ def input_basis(k0: Form) -> InputBasis:
     if isinstance(k0, Dense):
         spectrum, q = eigh(k0.matrix)
         return InputBasis(q, jnp.maximum(spectrum, 0))
-    # Pixels are too ill-conditioned for a basis built from ZᵀZ to be orthonormal.
-    q, r = qr(k0.left)
+    # Pixels are too ill-conditioned for the eigenvectors of ZᵀZ to give an orthonormal basis.
+    q, mix, r = qr(k0.left)
     moments = outer(r)
-    spectrum, rotation = eigh(moments)
-    return InputBasis(q, jnp.maximum(spectrum, 0), moments, rotation)
+    spectrum, vectors = eigh(moments)
+    return InputBasis(q, jnp.maximum(spectrum, 0), matmul(mix, vectors), moments, mix)
 
 
 class _Frame(NamedTuple):
-    """The orthonormal columns [Q rotation, rest root⁻ᵀ], which are applied but never formed."""
+    """The orthonormal columns [q @ rotation, rest root⁻ᵀ], which are applied but never formed."""
 
     q: Float[Array, "n k"]
     rotation: Float[Array, "k k"] | None
@@ -77,13 +78,13 @@ def _express(
     x: Float[Array, "n p"], q: Float[Array, "n k"], rotation: Float[Array, "k k"] | None
 ) -> tuple[_Frame, Float[Array, "m p"]]:
     """A frame that spans Q and X, and X's coordinates W in it."""
-    inside = matmul(q.T, x)
-    head = inside if rotation is None else matmul(rotation.T, inside)
-    if q.shape[0] == q.shape[1]:
-        return _Frame(q, rotation, None, None), head
+    frame = _Frame(q, rotation, None, None)
+    head = frame.coordinates(x)
+    if rotation is None:
+        return frame, head
     # Moments are accurate enough here, unlike for Z: all of the rest survives the projection.
-    rest = x - matmul(q, inside)
-    root = moment_root(rest)
+    rest = x - frame.lift(head)
+    root = ridged_root(outer(rest.T))
     return _Frame(q, rotation, rest, root), jnp.vstack([head, root.T])
 
 
@@ -108,7 +109,7 @@ def _solve(x: Float[Array, "n p"], basis: InputBasis) -> tuple[_Solution, Float[
         d = jnp.pad(alpha * basis.spectrum, (0, extra))
         moments = outer(w.T)
         return _Solution(frame, w, d, top_eigenpairs(w, d)), dot(moments, moments)
-    frame, w = _express(x, basis.q, None)
+    frame, w = _express(x, basis.q, basis.mix)
     gram = outer(w)
     input_gram = jnp.diag(basis.spectrum) if basis.moments is None else basis.moments
     input_gram = jnp.pad(input_gram, (0, extra))
@@ -137,13 +138,18 @@ def _forward(x: Float[Array, "n p"], k0: Form, basis: InputBasis) -> tuple[tuple
 def _backward(saved: tuple, cotangents: tuple[Array, Array]) -> tuple[Array, Form, None]:
     """Ā = V(VᵀGV)Vᵀ + VYᵀ + YVᵀ with yᵢ = λᵢ(λᵢ - A)⁻¹(I - VVᵀ)Gvᵢ, for the cotangent G of A⁺."""
     x, k0, (frame, w, d, pairs), factor = saved
-    inverse_roots = divide_or_zero(1.0, sqrt_or_zero(pairs.top(x.shape[1]).values))
+    top = pairs.top(x.shape[1])
+    inverse_roots = divide_or_zero(1.0, sqrt_or_zero(top.values))
     v, gv = factor * inverse_roots, cotangents[0] * inverse_roots / 2
-    vectors = jnp.where(inverse_roots > 0, pairs.top(x.shape[1]).vectors, 0)
+    vectors = jnp.where(inverse_roots > 0, top.vectors, 0)
 
     g = frame.coordinates(gv)
     along = matmul(vectors, matmul(vectors.T, g))
-    across = resolve_directly(pairs, g) if d is None else resolve_iteratively(w, d, pairs, g)
+    across = (
+        resolve_directly(pairs, top.values, g - along)
+        if d is None
+        else resolve_iteratively(w, d, pairs, g)
+    )
     # A is zero outside the frame, so there yᵢ is Gvᵢ itself.
     cotangent = Factor(v, 2 * gv + frame.lift(along + 2 * (across - g)))
 

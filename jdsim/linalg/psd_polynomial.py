@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jdsim.linalg.guards import divide_or_zero, eps, redo_if, sqrt_or_zero
 from jdsim.linalg.normalize import unit_scale
-from jdsim.linalg.products import dot, matmul
+from jdsim.linalg.products import dot, square_matmul
 
 # Eigenvalues below this share of the largest stay unresolved after the first pass.
 _FIRST_PASS_FLOOR = 2e-5
@@ -34,7 +34,7 @@ def _sharpen(x: Float[Array, "n n"], floor: float) -> Float[Array, "n n"]:
     """Send each eigenvalue of size between `floor` and 1 to its sign."""
 
     def step(x: Float[Array, "n n"], gain: Float[Array, ""]) -> tuple[Float[Array, "n n"], None]:
-        x = 1.5 * gain * x - 0.5 * gain**3 * matmul(x, matmul(x, x))
+        x = 1.5 * gain * x - 0.5 * gain**3 * square_matmul(x, square_matmul(x, x))
         return (x + x.T) / 2, None
 
     return jax.lax.scan(step, x, jnp.asarray(_gains(floor, 8 * eps(x)), x.dtype))[0]
@@ -43,7 +43,7 @@ def _sharpen(x: Float[Array, "n n"], floor: float) -> Float[Array, "n n"]:
 def _shrink(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "1 1"]]:
     """`a` divided by an upper bound on its eigenvalues, ‖A²‖^½, and that bound."""
     scale = unit_scale(a)
-    square = matmul(a * scale, a * scale)
+    square = square_matmul(a * scale, a * scale)
     bound = sqrt_or_zero(sqrt_or_zero(dot(square, square)))
     return a * scale * divide_or_zero(1.0, bound), bound / scale
 
@@ -64,7 +64,7 @@ def _forward(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, 
     def resolve(x: Float[Array, "n n"], floor: float) -> tuple[Array, Array]:
         sign = _sharpen(x, floor)
         # PAP rather than AP: large negative eigenvalues then leak in only to second order.
-        return sign, matmul(_projector(sign), matmul(a, _projector(sign)))
+        return sign, square_matmul(_projector(sign), square_matmul(a, _projector(sign)))
 
     sign, positive = resolve(a, _FIRST_PASS_FLOOR)
     # Whoever asks for float64 wants the small eigenvalues too.
@@ -89,9 +89,9 @@ def _backward(a: Float[Array, "n n"], cotangent: Float[Array, "n n"]) -> tuple[F
         return _projector(_sharpen(shifted, shift / 4))
 
     p = projector(a)
-    rows = matmul(p, (cotangent + cotangent.T) / 2)
-    within = matmul(rows, p)
-    across = matmul(a, rows - within)
+    rows = square_matmul(p, (cotangent + cotangent.T) / 2)
+    within = square_matmul(rows, p)
+    across = square_matmul(a, rows - within)
     return (within + jax.jvp(projector, (a,), (across + across.T,))[1],)
 
 

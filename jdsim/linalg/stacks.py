@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.forms import Dense, Form, inner
 from jdsim.linalg.products import matmul
@@ -25,15 +25,44 @@ def map_stack(function: Callable[[Any], Any], stack: Any, elements: int) -> Any:
     return jax.lax.map(function, stack, batch_size=size if size > 1 else None)
 
 
-def inner_table(a: Form, b: Form) -> Float[Array, "M N"]:
-    """`inner` of each of M stacked forms with each of N."""
+def vmap_stack(function: Callable[[Any], Any], stack: Any) -> Any:
+    """`vmap`, except on a stack of one, whose loops and products run faster unbatched."""
+    count = len(jax.tree.leaves(stack)[0])
+    return jax.vmap(function)(stack) if count > 1 else jax.lax.map(function, stack)
+
+
+def inner_table(a: Form, b: Form, wanted: Bool[Array, "M N"] | None = None) -> Float[Array, "M N"]:
+    """`inner` of each of M stacked forms with each of N. Factors skip the cells not `wanted`."""
     if isinstance(a, Dense) and isinstance(b, Dense):
         return _dense_table(a.matrix, b.matrix)
     if isinstance(a, Dense):
-        return inner_table(b, a).T
+        return inner_table(b, a, None if wanted is None else wanted.T).T
+    if wanted is not None:
+        return _chosen_cells(a, b, wanted)
     others = (b.matrix if isinstance(b, Dense) else b.left).shape
     elements = others[0] * others[1] * (a.left.shape[2] + others[2])
     return map_stack(lambda one: jax.vmap(inner, (None, 0))(one, b), a, elements)
+
+
+def _chosen_cells(a: Form, b: Form, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
+    dtype = jnp.result_type(*jax.tree.leaves((a, b)))
+
+    def row(one: Form, chosen: Bool[Array, " N"]) -> Float[Array, " N"]:
+        # Products want `one` transposed. Entering the branch that way does it once a row.
+        transposed = jax.tree.map(jnp.transpose, one)
+
+        def cell(j: Array) -> Float[Array, ""]:
+            other = jax.tree.map(lambda leaf: leaf[j], b)
+            return inner(jax.tree.map(jnp.transpose, transposed), other)
+
+        def skip(j: Array) -> Float[Array, ""]:
+            return jnp.zeros((), dtype)
+
+        return jax.lax.map(
+            lambda j: jax.lax.cond(chosen[j], cell, skip, j), jnp.arange(len(chosen))
+        )
+
+    return jax.lax.map(lambda pair: row(*pair), (a, wanted))
 
 
 @jax.custom_jvp

@@ -110,6 +110,11 @@ def for_device(array: Checked, name: str, mask: CheckedMask = None) -> Checked:
         return array.astype(dtype, copy=False)
 
 
+def width(value: Any) -> int:
+    """The columns of an array once it is flattened, or of a prepared confounder, or 0 for None."""
+    return 0 if value is None else math.prod(value.shape[1:])
+
+
 def as_matrix(array: Checked) -> Float[Array, "n p"]:
     return jnp.asarray(array, working_dtype(array)).reshape(len(array), -1)
 
@@ -151,8 +156,8 @@ def check_positive(name: str, value: object) -> None:
 def check_fits(what: str, rows: int, needed: float, max_bytes: float, instead: str) -> None:
     if needed > max_bytes:
         raise ValueError(
-            f"{what} on {rows:,} rows would need about {_gibibytes(needed)}, over the limit of "
-            f"{_gibibytes(max_bytes)}. Use {instead}, or raise max_bytes."
+            f"{what} on {rows:,} rows would need about {describe_bytes(needed)}, over the limit of "
+            f"{describe_bytes(max_bytes)}. Use {instead}, or raise max_bytes."
         )
 
 
@@ -164,6 +169,6 @@ def check_indexable(what: str, rows: int) -> None:
         )
 
 
-def _gibibytes(size: float) -> str:
-    size /= 2**30
-    return f"{math.ceil(size):,} GiB" if size >= 10 else f"{size:.2g} GiB"
+def describe_bytes(size: float) -> str:
+    unit, size = ("GiB", size / 2**30) if size >= 2**30 else ("MiB", size / 2**20)
+    return f"{math.ceil(size):,} {unit}" if size >= 10 else f"{size:.2g} {unit}"

@@ -7,10 +7,20 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxtyping import Array, Bool, Float
 
+from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.forms import Form
 from jdsim.linalg.normalize import Flag, Mask, keep_pairs, keep_rows, zero_unless_finite
 from jdsim.measures import checks, steps
-from jdsim.measures.arguments import DEFAULT_MAX_BYTES, Checked, Data, check_positive
+from jdsim.measures.arguments import (
+    DEFAULT_MAX_BYTES,
+    Checked,
+    Data,
+    check_fits,
+    check_indexable,
+    check_positive,
+    width,
+    working_dtype,
+)
 from jdsim.measures.prepared import Confounder, Prepared, PreparedInputs
 
 
@@ -36,6 +46,8 @@ class Measure(ABC):
     # Options that cannot change a score, and options that shape a prepared confounder.
     _cost_options: ClassVar[tuple[str, ...]] = ("max_bytes",)
     _input_options: ClassVar[tuple[str, ...]] = ()
+    # How many n×n arrays a dense pair holds at its peak.
+    _dense_arrays: ClassVar[int] = 6
 
     def __post_init__(self) -> None:
         check_positive("max_bytes", self.max_bytes)
@@ -75,16 +87,41 @@ class Measure(ABC):
         return zero_unless_finite((keep_pairs if self._precomputed else keep_rows)(x, mask))
 
     @abstractmethod
-    def _embed(self, x: Float[Array, "n p"], confounder: Any, mask: Mask) -> Embedding:
+    def _embed(self, x: Rows, confounder: Any, mask: Mask) -> Embedding:
         """The mathematics, on what `_clean` returns."""
 
-    def _embed_inputs(self, z: Float[Array, "n p"], mask: Mask) -> tuple[Any, Flag]:
+    def _embed_inputs(self, z: Rows, mask: Mask) -> tuple[Any, Flag]:
         """What `_embed` takes as its confounder, and whether that is usable."""
         raise TypeError(f"{self} takes no confounder.")
 
-    @abstractmethod
+    def _sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+        """A block's term of the sum that `_embed` can take in place of wide data."""
+        raise TypeError(f"{self} needs all columns at once.")
+
+    @property
+    def _sums_over_columns(self) -> bool:
+        return False
+
+    def _is_dense(self, n: int, p: int, p0: int) -> bool:
+        """Whether n×n arrays are built for widths p and p0, which is 0 without a confounder."""
+        return True
+
+    @property
+    def _counts_pairs(self) -> bool:
+        return False
+
+    @property
+    def _instead(self) -> str:
+        return "a sample of the rows, or linear CKA or dCKA"
+
     def _check_size(self, x: Checked, inputs: Confounder) -> None:
         """Refuse, from shapes alone, work that would pass `max_bytes`."""
+        n = len(x)
+        if self._is_dense(n, width(x), width(inputs)):
+            needed = self._dense_arrays * n * n * working_dtype(x).itemsize
+            check_fits(repr(self), n, needed, self.max_bytes, self._instead)
+        if self._counts_pairs:
+            check_indexable(repr(self), n)
 
     @property
     def _precomputed(self) -> bool:
@@ -110,3 +147,8 @@ class Measure(ABC):
     @property
     def _input_kind(self) -> Hashable:
         return type(self), *(getattr(self, name) for name in self._input_options)
+
+
+def check_measure(measure: object) -> None:
+    if not isinstance(measure, Measure):
+        raise TypeError(f"measure is {measure!r}, but must be an object such as DCKA() or RSA().")

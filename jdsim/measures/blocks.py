@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.centering import double_center, u_center
+from jdsim.linalg.distances import squared_distances
 from jdsim.linalg.forms import Dense, densify, inner
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.kernels import linear_gram, rbf_gram
@@ -157,7 +158,7 @@ def _gram(x: Checked, measure: CKA) -> Float[Array, "n n"]:
     if callable(measure.kernel):
         k = call_kernel(measure.kernel, k)
     elif measure.kernel == "rbf":
-        k = rbf_gram(k, float(measure.bandwidth))
+        k = rbf_gram(squared_distances(k)[0], float(measure.bandwidth))
     elif measure.kernel == "linear":
         k = densify(linear_gram(k)[0])
         k = divide_or_zero(k, jnp.trace(k))
@@ -193,8 +194,16 @@ def _deconfound(k: Checked, k0: Checked, intercept: bool) -> Float[Array, "n n"]
 
 @partial(jax.jit, static_argnums=(1, 2))
 def _project_psd(m: Checked, rescale: bool, method: Method) -> Float[Array, "n n"]:
-    a, scale, finite = _near_one(m)
-    positive = project_dense((a + a.T) / 2, method, rank=len(a))
-    if rescale:
-        positive *= divide_or_zero(jnp.trace(a), jnp.trace(positive)) ** 2
-    return jnp.where(finite, positive / scale, jnp.nan)
+    def project(m: Checked) -> Float[Array, "n n"]:
+        a, scale, finite = _near_one(m)
+        positive = project_dense((a + a.T) / 2, method, rank=len(a))
+        if rescale:
+            positive *= divide_or_zero(jnp.trace(a), jnp.trace(positive)) ** 2
+        return jnp.where(finite, positive / scale, jnp.nan)
+
+    # Explicit axes would need a sharding for every product and transpose.
+    sharding = jax.typeof(m).sharding
+    if axes := sharding.mesh.explicit_axes:
+        with jax.sharding.use_abstract_mesh(sharding.mesh):
+            return jax.sharding.auto_axes(project, axes=axes, out_sharding=sharding)(m)
+    return project(m)

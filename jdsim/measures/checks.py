@@ -32,27 +32,33 @@ class Side(NamedTuple):
     inputs: Data
 
 
-def sides(measure: Measure, given: Sequence[Side], mask: Data) -> tuple[list[Side], CheckedMask]:
-    """The sides ready for the device. Those that shared a confounder still share one object."""
+def shapes(measure: Measure, given: Sequence[Side], mask: Data) -> tuple[list[Side], CheckedMask]:
+    """The sides as arrays that fit each other. Those that shared a confounder still share it."""
     arrays = {s.name: as_rows(s.data, s.name, square=measure._precomputed) for s in given}
-    names: dict[int, str] = {}
-    confounders: dict[str, Confounder] = {}
-    for side in given:
-        if id(side.inputs) not in names:
-            names[id(side.inputs)] = side.inputs_name
-            confounders[side.inputs_name] = _confounder(measure, side.inputs, side.inputs_name)
-
-    mask = _shared_rows(measure, {**arrays, **confounders}, mask)
-    for side in given:
-        measure._check_size(arrays[side.name], confounders[names[id(side.inputs)]])
-
-    confounders = {name: _for_device(value, name, mask) for name, value in confounders.items()}
-    return [
-        side._replace(
-            data=for_device(arrays[side.name], side.name, mask),
-            inputs=confounders[names[id(side.inputs)]],
-        )
+    names = {id(side.inputs): side.inputs_name for side in reversed(given)}
+    confounders = {
+        side.inputs_name: confounder(measure, side.inputs, side.inputs_name)
         for side in given
+        if names[id(side.inputs)] == side.inputs_name
+    }
+    mask = _shared_rows(measure, {**arrays, **confounders}, mask)
+    checked = [
+        Side(s.name, arrays[s.name], names[id(s.inputs)], confounders[names[id(s.inputs)]])
+        for s in given
+    ]
+    return checked, mask
+
+
+def sides(measure: Measure, given: Sequence[Side], mask: Data) -> tuple[list[Side], CheckedMask]:
+    """The same, within the measure's limits and ready for the device."""
+    checked, mask = shapes(measure, given, mask)
+    for side in checked:
+        measure._check_size(side.data, side.inputs)
+    distinct = {side.inputs_name: side.inputs for side in checked}
+    ready = {name: _for_device(inputs, name, mask) for name, inputs in distinct.items()}
+    return [
+        s._replace(data=for_device(s.data, s.name, mask), inputs=ready[s.inputs_name])
+        for s in checked
     ], mask
 
 
@@ -67,11 +73,11 @@ def pair(
 
 
 def inputs_alone(measure: Measure, inputs: Data, mask: Data) -> tuple[Confounder, CheckedMask]:
-    confounder = _confounder(measure, inputs, "inputs")
-    mask = _shared_rows(measure, {"inputs": confounder}, mask)
-    if confounder is not None and not isinstance(confounder, PreparedInputs):
-        measure._check_size(confounder, None)
-    return _for_device(confounder, "inputs", mask), mask
+    checked = confounder(measure, inputs, "inputs")
+    mask = _shared_rows(measure, {"inputs": checked}, mask)
+    if checked is not None and not isinstance(checked, PreparedInputs):
+        measure._check_size(checked, None)
+    return _for_device(checked, "inputs", mask), mask
 
 
 def comparable(measure: Measure, **values: Prepared) -> None:
@@ -87,7 +93,7 @@ def comparable(measure: Measure, **values: Prepared) -> None:
     check_same_rows({name: (value.rows,) for name, value in values.items()})
 
 
-def _confounder(measure: Measure, inputs: Data, name: str) -> Confounder:
+def confounder(measure: Measure, inputs: Data, name: str) -> Confounder:
     if not measure.deconfounded:
         return None
     if inputs is None:
@@ -103,10 +109,10 @@ def _confounder(measure: Measure, inputs: Data, name: str) -> Confounder:
     return inputs
 
 
-def _for_device(confounder: Confounder, name: str, mask: CheckedMask) -> Confounder:
-    if confounder is None or isinstance(confounder, PreparedInputs):
-        return confounder
-    return for_device(confounder, name, mask)
+def _for_device(inputs: Confounder, name: str, mask: CheckedMask) -> Confounder:
+    if inputs is None or isinstance(inputs, PreparedInputs):
+        return inputs
+    return for_device(inputs, name, mask)
 
 
 def _shared_rows(measure: Measure, values: dict[str, Confounder], mask: Data) -> CheckedMask:

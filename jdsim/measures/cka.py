@@ -1,6 +1,5 @@
 """Centred kernel alignment, plain and deconfounded."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, cast, get_args
@@ -9,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jdsim.linalg.centering import double_center, u_center
+from jdsim.linalg.column_sums import ColumnSum, Rows, sum_gram, sum_squared_distances
+from jdsim.linalg.distances import squared_distances
 from jdsim.linalg.forms import Dense, Factor, Form, densify, squared_norm
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.kernels import linear_gram, rbf_gram
@@ -18,17 +19,12 @@ from jdsim.linalg.regression import factored_residual, residual, varies
 from jdsim.linalg.routes import Method, project_dense, stays_factored
 from jdsim.measures.arguments import (
     DEFAULT_MAX_BYTES,
-    Checked,
     Data,
     check_choice,
-    check_fits,
     check_flags,
-    check_indexable,
     check_positive,
-    working_dtype,
 )
 from jdsim.measures.base import Embedding, Measure
-from jdsim.measures.prepared import Confounder
 
 KernelName = Literal["linear", "rbf", "precomputed"]
 Kernel = KernelName | Callable[[Float[Array, "n p"]], Float[Array, "n n"]]
@@ -40,7 +36,6 @@ class _KernelMeasure(Measure):
     bandwidth: float = 1.0
     debiased: bool = False
 
-    # How many n×n arrays a pair holds at its peak.
     _dense_arrays: ClassVar[int] = 4
 
     def __post_init__(self) -> None:
@@ -60,12 +55,15 @@ class _KernelMeasure(Measure):
         # Centring cleans too, which saves a copy of the data.
         return (x, True) if self.kernel == "linear" else super()._clean(x, mask)
 
-    def _gram(self, x: Float[Array, "n p"], mask: Mask) -> tuple[Form, Flag]:
+    def _gram(self, x: Rows, mask: Mask) -> tuple[Form, Flag]:
         """The Gram at a scale near 1, and whether the kernel gave finite values."""
+        if self.kernel == "rbf":
+            squared = x.matrix if isinstance(x, ColumnSum) else squared_distances(x, mask)[0]
+            return Dense(rbf_gram(squared, float(self.bandwidth), mask)), True
+        if isinstance(x, ColumnSum):
+            return Dense(x.matrix), True
         if self.kernel == "linear":
             return linear_gram(x, mask)
-        if self.kernel == "rbf":
-            return Dense(rbf_gram(x, float(self.bandwidth), mask)), True
         k, finite = zero_unless_finite(call_kernel(self.kernel, x) if callable(self.kernel) else x)
         k = rescale(k)
         return Dense((k + k.T) / 2), finite
@@ -76,21 +74,25 @@ class _KernelMeasure(Measure):
             return u_center(k, mask)
         return k if self.kernel == "linear" else Dense(double_center(densify(k), mask))
 
-    def _is_dense(self, n: int, p: int, inputs: Confounder) -> bool:
+    def _sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+        return (sum_gram if self.kernel == "linear" else sum_squared_distances)(block, mask)
+
+    @property
+    def _sums_over_columns(self) -> bool:
+        return self.kernel in ("linear", "rbf")
+
+    def _is_dense(self, n: int, p: int, p0: int) -> bool:
         return self.kernel != "linear" or p >= n
 
-    def _check_size(self, x: Checked, inputs: Confounder) -> None:
-        n = len(x)
-        if self._is_dense(n, x.size // n, inputs):
-            needed = self._dense_arrays * n * n * working_dtype(x).itemsize
-            instead = (
-                "a sample of the rows, or fewer features than rows with method='auto'"
-                if self.kernel == "linear"
-                else "kernel='linear' or a sample of the rows"
-            )
-            check_fits(repr(self), n, needed, self.max_bytes, instead)
-        if self.kernel == "rbf":
-            check_indexable(repr(self), n)
+    @property
+    def _counts_pairs(self) -> bool:
+        return self.kernel == "rbf"
+
+    @property
+    def _instead(self) -> str:
+        if self.kernel == "linear":
+            return "a sample of the rows, or fewer features than rows with method='auto'"
+        return "kernel='linear' or a sample of the rows"
 
     @property
     def _precomputed(self) -> bool:
@@ -121,7 +123,7 @@ class CKA(_KernelMeasure):
     0.64
     """
 
-    def _embed(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedding:
+    def _embed(self, x: Rows, confounder: None, mask: Mask) -> Embedding:
         k, finite = self._gram(x, mask)
         centered = self._center(k, mask)
         size = squared_norm(centered)
@@ -178,15 +180,15 @@ class DCKA(_KernelMeasure):
                 "Use method='auto'."
             )
 
-    def _embed_inputs(self, z: Float[Array, "n p"], mask: Mask) -> tuple[_InputGram, Flag]:
+    def _embed_inputs(self, z: Rows, mask: Mask) -> tuple[_InputGram, Flag]:
         k0, finite = self._gram(z, mask)
         if self.kernel != "linear":
             # A constant confounder explains nothing, though its Gram is not zero.
             k0 = Dense(jnp.where(varies(densify(k0), mask), densify(k0), 0))
-        needs_basis = self.psd and self._stays_factored(len(z), 1, z.shape[1])
+        needs_basis = self.psd and self._stays_factored(z.shape[0], 1, z.shape[1])
         return _InputGram(k0, input_basis(k0) if needs_basis else None), finite
 
-    def _embed(self, x: Float[Array, "n p"], confounder: _InputGram, mask: Mask) -> Embedding:
+    def _embed(self, x: Rows, confounder: _InputGram, mask: Mask) -> Embedding:
         k, finite = self._gram(x, mask)
         k0, basis = confounder
         n, p = x.shape
@@ -223,11 +225,8 @@ class DCKA(_KernelMeasure):
     def _stays_factored(self, n: int, p: int, p0: int) -> bool:
         return self.kernel == "linear" and stays_factored(self.method, n, p, p0, psd=self.psd)
 
-    def _is_dense(self, n: int, p: int, inputs: Confounder) -> bool:
-        if inputs is None:
-            return super()._is_dense(n, p, inputs)
-        p0 = math.prod(inputs.shape[1:])
-        return p0 >= n or not self._stays_factored(n, p, p0)
+    def _is_dense(self, n: int, p: int, p0: int) -> bool:
+        return p0 >= n or not self._stays_factored(n, p, p0) if p0 else super()._is_dense(n, p, p0)
 
     @property
     def _min_rows(self) -> int:

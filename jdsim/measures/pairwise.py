@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jdsim.measures import checks, steps
 from jdsim.measures.arguments import Data, as_array
-from jdsim.measures.base import Measure
+from jdsim.measures.base import Measure, check_measure
 from jdsim.measures.cka import DCKA
 from jdsim.measures.prepared import Prepared
 
@@ -49,8 +49,7 @@ def pairwise(
     >>> pairwise(layers[:2], layers, inputs=inputs).shape
     (2, 3)
     """
-    if not isinstance(measure, Measure):
-        raise TypeError(f"measure is {measure!r}, but must be an object such as DCKA() or RSA().")
+    check_measure(measure)
     if not measure.deconfounded:
         inputs = inputs_y = None
     given = _sides("xs", xs, "inputs", inputs)

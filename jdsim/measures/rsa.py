@@ -6,6 +6,7 @@ from typing import ClassVar, Literal, get_args
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jdsim.linalg.column_sums import ColumnSum, Rows, sum_squared_distances
 from jdsim.linalg.distances import angular_distances, fold_triangle, squared_distances
 from jdsim.linalg.forms import Dense
 from jdsim.linalg.guards import above_noise, sqrt_or_zero
@@ -15,35 +16,27 @@ from jdsim.linalg.ranks import ranks
 from jdsim.linalg.regression import residual, subtract_mean, varies
 from jdsim.measures.arguments import (
     DEFAULT_MAX_BYTES,
-    Checked,
     Data,
     check_choice,
-    check_fits,
     check_flags,
-    check_indexable,
-    working_dtype,
 )
 from jdsim.measures.base import Embedding, Measure
-from jdsim.measures.prepared import Confounder
 
 Distance = Literal["sqeuclidean", "euclidean", "cosine", "correlation", "precomputed"]
 Correlation = Literal["spearman", "pearson"]
 Ranking = Literal["auto", "device"]
 
-# How many n×n arrays a pair holds at its peak.
-_DENSE_ARRAYS = 6
-
 
 def scaled_distances(
-    x: Float[Array, "n p"], distance: Distance
+    x: Rows, distance: Distance
 ) -> tuple[Float[Array, "n n"], Float[Array, "1 1"] | float, Bool[Array, " n"]]:
     """The distances between the rows of `x * scale`, that scale, and which rows have any."""
-    if distance in ("cosine", "correlation"):
+    if distance in ("cosine", "correlation") and not isinstance(x, ColumnSum):
         matrix, has_direction = angular_distances(x, center_rows=distance == "correlation")
         return matrix, 1.0, has_direction
-    squared, scale = squared_distances(x)
+    squared, scale = (x.matrix, x.scale) if isinstance(x, ColumnSum) else squared_distances(x)
     matrix = sqrt_or_zero(squared) if distance == "euclidean" else squared
-    return matrix, scale, jnp.ones(len(x), bool)
+    return matrix, scale, jnp.ones(len(matrix), bool)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -60,9 +53,9 @@ class _DistanceMeasure(Measure):
         check_choice("correlation", self.correlation, get_args(Correlation))
         check_choice("ranking", self.ranking, get_args(Ranking))
 
-    def _triangle(self, x: Float[Array, "n p"]) -> tuple[Float[Array, "i j"], Bool[Array, ""]]:
+    def _triangle(self, x: Rows) -> tuple[Float[Array, "i j"], Bool[Array, ""]]:
         """The distances above the diagonal at a scale near 1, and whether all of them exist."""
-        if self.distance == "precomputed":
+        if self.distance == "precomputed" and not isinstance(x, ColumnSum):
             return rescale(fold_triangle(x)), jnp.array(True)
         matrix, _, has_distances = scaled_distances(x, self.distance)
         return fold_triangle(matrix), has_distances.all()
@@ -78,12 +71,16 @@ class _DistanceMeasure(Measure):
             centered = ranked / float(values.size - 1) - 0.5
         return Embedding(Dense(centered), dot(centered, centered), defined)
 
-    def _check_size(self, x: Checked, inputs: Confounder) -> None:
-        needed = _DENSE_ARRAYS * len(x) ** 2 * working_dtype(x).itemsize
-        instead = "a sample of the rows, or linear CKA or dCKA"
-        check_fits(repr(self), len(x), needed, self.max_bytes, instead)
-        if self.correlation == "spearman":
-            check_indexable(repr(self), len(x))
+    def _sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+        return sum_squared_distances(block, mask)
+
+    @property
+    def _sums_over_columns(self) -> bool:
+        return self.distance in ("sqeuclidean", "euclidean")
+
+    @property
+    def _counts_pairs(self) -> bool:
+        return self.correlation == "spearman"
 
     @property
     def _precomputed(self) -> bool:
@@ -100,7 +97,7 @@ class RSA(_DistanceMeasure):
     0.50
     """
 
-    def _embed(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedding:
+    def _embed(self, x: Rows, confounder: None, mask: Mask) -> Embedding:
         distances, usable = self._triangle(x)
         return self._standardize(distances, distances, usable)
 
@@ -125,14 +122,10 @@ class DRSA(_DistanceMeasure):
         super().__post_init__()
         check_flags(intercept=self.intercept)
 
-    def _embed_inputs(
-        self, z: Float[Array, "n p"], mask: Mask
-    ) -> tuple[Float[Array, "i j"], Bool[Array, ""]]:
+    def _embed_inputs(self, z: Rows, mask: Mask) -> tuple[Float[Array, "i j"], Bool[Array, ""]]:
         return self._triangle(z)
 
-    def _embed(
-        self, x: Float[Array, "n p"], confounder: Float[Array, "i j"], mask: Mask
-    ) -> Embedding:
+    def _embed(self, x: Rows, confounder: Float[Array, "i j"], mask: Mask) -> Embedding:
         distances, usable = self._triangle(x)
         rest = residual(distances, confounder, intercept=self.intercept)
         # Equal distances leave a residual, but it is all the confounder's.

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
+from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.forms import inner
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask
@@ -22,34 +23,38 @@ if TYPE_CHECKING:
 compiled = partial(jax.jit, static_argnums=0)
 
 
+def _load(measure: Measure, x: Checked | ColumnSum, mask: Mask) -> tuple[Rows, Flag]:
+    return (x, x.finite) if isinstance(x, ColumnSum) else measure._clean(as_matrix(x), mask)
+
+
 @compiled
 def prepare_inputs(measure: Measure, inputs: Confounder, mask: Mask) -> PreparedInputs | None:
     if inputs is None or isinstance(inputs, PreparedInputs):
         return inputs
-    z, finite = measure._clean(as_matrix(inputs), mask)
+    z, finite = _load(measure, inputs, mask)
     content, usable = measure._embed_inputs(z, mask)
     return PreparedInputs(content, finite & usable, mask, z.shape, measure._input_kind)
 
 
 @compiled
 def prepare(measure: Measure, x: Checked, inputs: Confounder, mask: Mask) -> Prepared:
-    x, finite = measure._clean(as_matrix(x), mask)
+    rows, finite = _load(measure, x, mask)
     content, confounder = None, prepare_inputs(measure, inputs, mask)
     if confounder is not None:
-        dtype = jnp.result_type(x, *jax.tree.leaves(confounder.content))
-        x, content = jax.tree.map(lambda a: a.astype(dtype), (x, confounder.content))
+        dtype = jnp.result_type(*jax.tree.leaves((rows, confounder.content)))
+        rows, content = jax.tree.map(lambda a: a.astype(dtype), (rows, confounder.content))
         finite &= confounder.finite
         if mask is not None:
             # Traced masks could not be compared when the arguments were checked.
             finite &= (mask == confounder.mask).all()
 
-    embedding = measure._embed(x, content, mask)
+    embedding = measure._embed(rows, content, mask)
     finite &= embedding.finite
     defined = embedding.defined & finite
     if mask is not None:
         defined &= mask.sum() >= measure._min_rows
     weight = divide_or_zero(1.0, sqrt_or_zero(jnp.where(defined, embedding.squared_norm, 0)))
-    return Prepared(embedding.form, weight, finite, len(x), measure._kind)
+    return Prepared(embedding.form, weight, finite, x.shape[0], measure._kind)
 
 
 @compiled
@@ -79,8 +84,11 @@ def compare(measure: Measure, a: Prepared, b: Prepared) -> Float[Array, ""]:
 
 
 @compiled
-def compare_stacks(measure: Measure, a: Prepared, b: Prepared) -> Float[Array, "M N"]:
-    return _cosine(measure, inner_table(a.form, b.form), a.weight[:, None], b.weight)
+def compare_stacks(
+    measure: Measure, a: Prepared, b: Prepared, wanted: Bool[Array, "M N"] | None = None
+) -> Float[Array, "M N"]:
+    """All pairs. Cells that are not `wanted` may hold anything."""
+    return _cosine(measure, inner_table(a.form, b.form, wanted), a.weight[:, None], b.weight)
 
 
 @compiled
