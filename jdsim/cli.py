@@ -1,36 +1,161 @@
 """The `jdsim` command."""
 
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any
 
+import jax
+import numpy as np
 import typer
+import xarray
+from typer import Argument, Option
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+from jdsim import CKA, DCKA, DRSA, RSA, Measure, io, sweep
+from jdsim.measures.arguments import check_choice
+from jdsim.report import print_scores, save_picture
+from jdsim.sweeps.sources import Archive, in_memory
+
+app = typer.Typer(
+    help="How alike are two neural networks, beyond what their inputs explain?",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+_MEASURES: dict[str, type[Measure]] = {"cka": CKA, "dcka": DCKA, "rsa": RSA, "drsa": DRSA}
+_OF_MEASURES: dict[str, Any] = {"rich_help_panel": "Options of the measures", "show_default": False}
+_OF_SWEEP: dict[str, Any] = {"rich_help_panel": "Options of the sweep"}
 
 
-@app.callback()
-def main() -> None:
-    """How alike are two neural networks, beyond what their inputs explain?"""
+@app.command()
+def compare(
+    a: Annotated[Path, Argument(help="A .npy, .npz or .safetensors file, or a folder of them.")],
+    b: Annotated[Path | None, Argument(help="The same. Without it, A meets itself.")] = None,
+    inputs: Annotated[
+        Path | None, Option(help="The confounder: one array, or one for each name in A.")
+    ] = None,
+    inputs_y: Annotated[Path | None, Option(help="A confounder of its own for B.")] = None,
+    measure: Annotated[
+        list[str] | None, Option(help="cka, dcka (the default), rsa or drsa. May be repeated.")
+    ] = None,
+    out: Annotated[Path | None, Option(help="Write the scores as .csv or .nc.")] = None,
+    plot: Annotated[Path | None, Option(help="Draw them as .png, .pdf or .svg.")] = None,
+    kernel: Annotated[
+        str | None, Option(help="linear, rbf or precomputed.", **_OF_MEASURES)
+    ] = None,
+    bandwidth: Annotated[float | None, Option(help="Of the RBF kernel.", **_OF_MEASURES)] = None,
+    debiased: Annotated[bool | None, Option(help="Use U-centred Grams.", **_OF_MEASURES)] = None,
+    psd: Annotated[bool | None, Option(help="Project dCKA's residuals.", **_OF_MEASURES)] = None,
+    intercept: Annotated[bool | None, Option(help="Fit a constant too.", **_OF_MEASURES)] = None,
+    method: Annotated[
+        str | None, Option(help="auto, eigh, lowrank or polynomial.", **_OF_MEASURES)
+    ] = None,
+    distance: Annotated[
+        str | None,
+        Option(help="sqeuclidean, euclidean, cosine, correlation or precomputed.", **_OF_MEASURES),
+    ] = None,
+    correlation: Annotated[str | None, Option(help="spearman or pearson.", **_OF_MEASURES)] = None,
+    match: Annotated[
+        str | None, Option(help="'layer' compares only layers of one name.", **_OF_SWEEP)
+    ] = None,
+    memory: Annotated[str | None, Option(help="A budget a device, as 8GiB.", **_OF_SWEEP)] = None,
+    store: Annotated[Path | None, Option(help="A folder to resume from.", **_OF_SWEEP)] = None,
+    mesh: Annotated[bool, Option(help="Use all devices, not one.", **_OF_SWEEP)] = False,
+    progress: Annotated[bool, Option(help="Show progress on a terminal.", **_OF_SWEEP)] = True,
+) -> None:
+    """Score every layer in A against every layer in B."""
+    options = {
+        "kernel": kernel,
+        "bandwidth": bandwidth,
+        "debiased": debiased,
+        "psd": psd,
+        "intercept": intercept,
+        "method": method,
+        "distance": distance,
+        "correlation": correlation,
+    }
+    with _plain_messages():
+        measures = _build_measures(measure or ["dcka"], options)
+        if inputs is None and any(one.deconfounded for one in measures):
+            raise ValueError("dcka and drsa need --inputs FILE. Without one, use --measure cka.")
+        for path, formats in ((out, io.SCORE_FORMATS), (plot, io.PICTURE_FORMATS)):
+            if path:
+                io.check_output(path, formats)
+        xs, ys = io.load(a), None if b is None else io.load(b)
+        settings: dict[str, Any] = {
+            "inputs": _load_confounder(inputs),
+            "inputs_y": _load_confounder(inputs_y),
+            "match": match,
+            "mesh": jax.sharding.Mesh(np.array(jax.devices()), ("devices",)) if mesh else None,
+            "memory": memory,
+            "store": store,
+            "progress": progress,
+        }
+        results = [sweep(xs, ys, measure=one, **settings) for one in measures]
+        print_scores(results)
+        if out:
+            io.save(
+                results[0] if len(results) == 1 else xarray.Dataset({r.name: r for r in results}),
+                out,
+            )
+        if plot:
+            save_picture(results, plot)
 
 
 @app.command()
 def demo(
-    plot: Annotated[Path, typer.Option(help="Where to save the heatmap.")] = Path("jdsim-demo.png"),
-    seed: Annotated[
-        int, typer.Option(min=0, max=2**31, help="Seeds the split and the weights.")
-    ] = 0,
+    plot: Annotated[Path, Option(help="Where to save the heatmap.")] = Path("jdsim-demo.png"),
+    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the split and the weights.")] = 0,
 ) -> None:
     """Train small networks on handwritten digits, and compare them with random ones."""
-    try:
-        from jdsim.demo import run
-    except ModuleNotFoundError as error:
-        _fail(f"the demo needs {error.name}. Install jdsim with its extra: pip install '.[demo]'")
-    try:
+    with _plain_messages():
+        io.check_output(plot, io.PICTURE_FORMATS)
+        try:
+            from jdsim.demo import run
+        except ModuleNotFoundError as error:
+            raise ValueError(
+                f"the demo needs {error.name}: install jdsim's extra [demo]."
+            ) from None
         run(plot, seed)
-    except (OSError, ValueError) as error:
-        _fail(str(error))
 
 
-def _fail(message: str) -> NoReturn:
-    typer.echo(f"jdsim: {message}", err=True)
-    raise typer.Exit(1)
+def _build_measures(names: list[str], options: dict[str, Any]) -> list[Measure]:
+    """Each measure with those of the given options that it takes."""
+    given = {name: value for name, value in options.items() if value is not None}
+    measures, used = [], set()
+    for name in dict.fromkeys(part.strip().lower() for text in names for part in text.split(",")):
+        check_choice("--measure", name, _MEASURES)
+        taken = given.keys() & {field.name for field in dataclasses.fields(_MEASURES[name])}
+        measures.append(_MEASURES[name](**{option: given[option] for option in taken}))
+        used |= taken
+    if unused := sorted(given.keys() - used):
+        raise ValueError(f"--{unused[0]} is not an option of {' or '.join(names)}.")
+    return measures
+
+
+def _load_confounder(path: Path | None) -> Any:
+    """A file's only array serves every layer. Several are matched by name."""
+    if path is None:
+        return None
+    loaded = io.load(path)
+    assert isinstance(loaded, Archive)
+    first, *others = loaded.sources.values()
+    return in_memory(str(path), loaded) if others or isinstance(first.preview, Mapping) else first
+
+
+@contextlib.contextmanager
+def _plain_messages() -> Iterator[None]:
+    """Show each warning, and a user's mistake, as one line."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        except (OSError, ValueError, TypeError) as error:
+            typer.echo(f"jdsim: {' '.join(str(error).split())}", err=True)
+            raise typer.Exit(1) from None
+    for message in dict.fromkeys(str(warning.message) for warning in caught):
+        typer.echo(f"jdsim: warning: {message}", err=True)

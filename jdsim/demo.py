@@ -7,16 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import xarray
 from flax import nnx
 from jaxtyping import Array, Float, Int
-from matplotlib.backend_bases import FigureCanvasBase
-from matplotlib.figure import Figure
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from sklearn.datasets import load_digits
 
 from jdsim import CKA, DCKA, DRSA, RSA, pairwise
+from jdsim.report import save_picture
 
 MEASURES = {"CKA": CKA(), "dCKA": DCKA(), "RSA": RSA(), "dRSA": DRSA()}
 NETWORKS = 3  # trained, and as many random
@@ -84,31 +84,22 @@ def _table(scores: Scores) -> Table:
     return table
 
 
-def _heatmaps(scores: Scores) -> Figure:
-    figure = Figure(figsize=(13, 3.7), layout="constrained")
-    names = [f"{kind} {i + 1}" for kind in ("trained", "random") for i in range(NETWORKS)]
-    middles = DEPTH * np.arange(len(names)) + (DEPTH - 1) / 2
-    lowest = min(0, *(np.nanmin(matrix) for matrix in scores.values()))
-    panels = figure.subplots(1, len(scores), sharey=True)
-    for axes, (title, matrix) in zip(panels, scores.items(), strict=True):
-        image = axes.imshow(matrix, vmin=lowest, vmax=1, cmap="magma")
-        axes.set_title(title)
-        axes.set_xticks(middles, names, rotation=45, ha="right")
-        axes.set_yticks(middles, names)
-        for edge in middles[1:] - DEPTH / 2:
-            axes.axhline(edge, color="white", linewidth=0.6)
-            axes.axvline(edge, color="white", linewidth=0.6)
-    figure.colorbar(image, ax=panels, shrink=0.9, label="similarity")
-    figure.suptitle(f"Every layer against every other: {DEPTH} layers a network, first to last")
-    return figure
+def _labelled(scores: Scores) -> list[xarray.DataArray]:
+    models = [f"{kind} {i + 1}" for kind in ("trained", "random") for i in range(NETWORKS)]
+    coords = {
+        "x_model": models,
+        "x_layer": range(DEPTH),
+        "y_model": models,
+        "y_layer": range(DEPTH),
+    }
+    shape = (len(models), DEPTH) * 2
+    return [
+        xarray.DataArray(m.reshape(shape), coords, list(coords), name) for name, m in scores.items()
+    ]
 
 
 def run(plot: Path, seed: int) -> None:
     """Print the table of scores, and save their heatmaps as `plot`."""
-    if plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"{plot} names no picture format. End it in .png, .pdf or .svg.")
-    if not plot.parent.is_dir():
-        raise FileNotFoundError(f"cannot save {plot}: there is no folder {plot.parent}.")
     console = Console(markup=False, highlight=False, emoji=False)
 
     pixels, digits = load_digits(return_X_y=True)
@@ -129,5 +120,5 @@ def run(plot: Path, seed: int) -> None:
         for name, measure in MEASURES.items()
     }
     console.print(_table(scores))
-    _heatmaps(scores).savefig(plot, dpi=110)
+    save_picture(_labelled(scores), plot)
     console.print(f"saved {plot}", soft_wrap=True)

@@ -18,9 +18,7 @@ def test_demo_trains_compares_and_draws(tmp_path):
     assert matplotlib.image.imread(picture).std() > 0.1
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"), [("no/a.png", "no folder"), ("a.txt", "picture format")]
-)
+@pytest.mark.parametrize(("name", "cause"), [("no/a.png", "no folder"), ("a.txt", "format")])
 def test_a_bad_path_is_refused_before_training(tmp_path, name, cause):
     result = CliRunner().invoke(app, ["demo", "--plot", str(tmp_path / name)])
     assert result.exit_code == 1

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jdsim
@@ -20,8 +21,9 @@ PAGES = [
 
 
 @pytest.mark.parametrize("name", sorted(set(jdsim.__all__) - {"Measure"}))
-def test_docstring(name):
-    names = {"jax": jax, "jnp": jnp, **vars(jdsim)}
+def test_docstring(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"jax": jax, "jnp": jnp, "np": np, **vars(jdsim)}
     test = doctest.DocTestParser().get_doctest(getattr(jdsim, name).__doc__, names, name, None, 0)
     results = doctest.DocTestRunner().run(test)
     assert results.attempted

@@ -1,0 +1,173 @@
+"""Pictures of what `sweep` returns. Each function takes and returns matplotlib axes."""
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+
+__all__ = ["depth", "heatmap", "side_by_side"]
+
+Several = Mapping[Any, xarray.DataArray] | Sequence[xarray.DataArray]
+
+_MAX_TICKS = 17
+_MAX_ANNOTATED = 8
+_MAX_NAME_LENGTH = 28
+_MAX_LEGEND_ENTRIES = 12
+# Names are the user's text, never TeX.
+_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+
+
+def heatmap(
+    scores: xarray.DataArray,
+    ax: Axes | None = None,
+    *,
+    limits: tuple[float, float] | None = None,
+    colorbar: bool = True,
+) -> Axes:
+    """Draw the layers of `x` down and those of `y` across. NaN is grey.
+
+    `limits` are the ends of the colour scale: by default 0, or the lowest score if less, and 1.
+    """
+    x_dims, y_dims = ([d for d in scores.dims if str(d).split("_")[0] == side] for side in "xy")
+    if not x_dims or not y_dims or len(x_dims + y_dims) != scores.ndim:
+        raise ValueError(
+            f"heatmap needs dims of x and of y alone, but scores has {scores.dims}. "
+            "Select one value of the others with .sel, or draw layers with depth."
+        )
+    ax = ax or plt.subplots(figsize=(6.4, 5.4), layout="constrained")[1]
+    rows = math.prod(scores.sizes[dim] for dim in x_dims)
+    matrix = scores.transpose(*x_dims, *y_dims).values.reshape(rows, -1)
+    low, high = limits or _limits([scores])
+    colours = plt.get_cmap("magma").with_extremes(bad="0.75")
+    aspect: Any = "equal" if max(matrix.shape) <= 2 * min(matrix.shape) else "auto"
+    image = ax.imshow(matrix, colours, vmin=low, vmax=high, aspect=aspect, interpolation="nearest")
+    _label_axis(ax.yaxis, scores, x_dims)
+    _label_axis(ax.xaxis, scores, y_dims)
+    ax.set_title(_title(scores), **_TEXT)
+    if max(matrix.shape) <= _MAX_ANNOTATED:
+        for (i, j), value in np.ndenumerate(matrix):
+            colour = "white" if value < low + 0.65 * (high - low) else "black"
+            ax.text(j, i, f"{value:.2f}", ha="center", va="center", color=colour, fontsize="small")
+    if colorbar:
+        ax.figure.colorbar(image, ax=ax, shrink=0.8)
+    return ax
+
+
+def side_by_side(scores: Several, axes: Sequence[Axes] | None = None) -> list[Axes]:
+    """Draw a heatmap for each result, on one colour scale. A mapping's keys are the titles."""
+    titled = _titled(scores)
+    if axes is None:
+        size = 4.4 * len(titled) + 1, 4.8
+        axes = list(
+            plt.subplots(1, len(titled), figsize=size, layout="constrained", squeeze=False)[1][0]
+        )
+    if len(axes) != len(titled):
+        raise ValueError(f"there are {len(titled)} results to draw, but {len(axes)} axes.")
+    limits = _limits([one for _, one in titled])
+    for ax, (title, one) in zip(axes, titled, strict=True):
+        heatmap(one, ax, limits=limits, colorbar=False).set_title(title, **_TEXT)
+    axes[-1].figure.colorbar(axes[-1].images[-1], ax=list(axes), shrink=0.8)
+    return list(axes)
+
+
+def depth(scores: xarray.DataArray | Several, ax: Axes | None = None) -> Axes:
+    """Draw the score against the layer, from `sweep(..., match="layer")`.
+
+    Each result has a line for each pair of models. Past a dozen in all, its lines share a colour.
+    """
+    titled = _titled(scores)
+    for _, one in titled:
+        if "layer" not in one.dims:
+            raise ValueError(
+                f"depth needs the dim 'layer', but scores has {one.dims}. Sweep with match='layer'."
+            )
+    ax = ax or plt.subplots(figsize=(7.5, 4.4), layout="constrained")[1]
+    layers = list(dict.fromkeys(name for _, one in titled for name in one["layer"].values))
+    crowded = sum(one.size // one.sizes["layer"] for _, one in titled) > _MAX_LEGEND_ENTRIES
+    handles, names = [], []
+    for number, (title, one) in enumerate(titled):
+        others = [dim for dim in one.dims if dim != "layer"]
+        values = one.transpose("layer", *others).values.reshape(one.sizes["layer"], -1)
+        style: dict[str, Any] = (
+            {"color": f"C{number}", "alpha": 0.5, "linewidth": 1} if crowded else {}
+        )
+        positions = [layers.index(name) for name in one["layer"].values]
+        lines = ax.plot(
+            positions,
+            values,
+            marker="o",
+            markersize=4 if len(layers) <= _MAX_TICKS else 1.5,
+            **style,
+        )
+        models = itertools.product(*(map(_shorten, one[dim].values) for dim in others))
+        handles += lines[:1] if crowded else lines
+        names += [title] if crowded else [f"{title} {', '.join(pair)}".strip() for pair in models]
+    _set_ticks(ax.xaxis, list(range(len(layers))), layers)
+    low, high = _limits([one for _, one in titled])
+    ax.set(xlabel="layer", ylabel="similarity", ylim=(low - 0.03, high + 0.03))
+    legend = ax.legend(
+        handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
+    )
+    for text in legend.get_texts():
+        text.set(**_TEXT)
+    return ax
+
+
+def _titled(scores: xarray.DataArray | Several) -> list[tuple[str, xarray.DataArray]]:
+    if isinstance(scores, Mapping):
+        return [(str(title), one) for title, one in scores.items()]
+    return [
+        (_title(one), one) for one in ([scores] if isinstance(scores, xarray.DataArray) else scores)
+    ]
+
+
+def _title(scores: xarray.DataArray) -> str:
+    name = str(scores.name or "")
+    return {"DCKA": "dCKA", "DRSA": "dRSA"}.get(name, name)
+
+
+def _limits(results: list[xarray.DataArray]) -> tuple[float, float]:
+    return min(float(np.nanmin(one.values, initial=0)) for one in results), 1.0
+
+
+def _label_axis(axis: Axis, scores: xarray.DataArray, dims: list[Hashable]) -> None:
+    """Name each layer, or where there are too many of several models, each model."""
+    *outer, layers = (scores[dim].values for dim in dims)
+    models = list(outer[0]) if outer else []
+    if len(models) > 1 and len(models) * len(layers) > _MAX_TICKS / 2:
+        middles = len(layers) * np.arange(len(models)) + (len(layers) - 1) / 2
+        _set_ticks(axis, list(middles), list(models))
+    else:
+        names = [" / ".join(map(str, parts)) for parts in itertools.product(*outer, layers)]
+        _set_ticks(axis, list(range(len(names))), names)
+    if len(layers) > 1 and len(models) <= _MAX_TICKS:
+        draw = axis.axes.axhline if axis is axis.axes.yaxis else axis.axes.axvline
+        for model in range(1, len(models)):
+            draw(model * len(layers) - 0.5, color="white", linewidth=0.6)
+
+
+def _set_ticks(axis: Axis, positions: list, names: list) -> None:
+    step = math.ceil(len(names) / _MAX_TICKS)
+    labels = [_shorten(name) for name in names[::step]]
+    slanted = axis is axis.axes.xaxis and len(labels) * max(map(len, labels)) > 30
+    turn: dict[str, Any] = {
+        "rotation": 90 if len(labels) > 12 else 45,
+        "ha": "right",
+        "va": "center",
+        "rotation_mode": "anchor",
+    }
+    axis.set_ticks(
+        positions[::step], labels, fontsize="small", **_TEXT, **(turn if slanted else {})
+    )
+
+
+def _shorten(name: object) -> str:
+    """Layer paths differ at their ends, so long ones lose their start."""
+    text = str(name)
+    return text if len(text) <= _MAX_NAME_LENGTH else f"…{text[1 - _MAX_NAME_LENGTH :]}"

@@ -1,0 +1,1 @@
+"""Labelled sweeps and streams. Their public names are imported from `jdsim` itself."""

@@ -1,0 +1,115 @@
+"""From the user's mappings to a flat list of representations, each with its confounder."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+from jdsim.measures.arguments import Data, check_choice
+from jdsim.measures.base import Measure
+from jdsim.sweeps.grid import Grid, Label
+from jdsim.sweeps.sources import Reader, Source, in_memory
+
+
+class Entry(NamedTuple):
+    label: Label
+    data: Source
+    inputs: Source
+
+
+class Request(NamedTuple):
+    """The representations that some cell needs, and the places in that list of each side's."""
+
+    entries: list[Entry]
+    xs: list[int]
+    ys: list[int]
+    grid: Grid
+
+
+def gather(
+    xs: Mapping,
+    ys: Mapping | None,
+    inputs: Data,
+    inputs_y: Data,
+    measure: Measure,
+    match: str | None,
+) -> Request:
+    if match is not None:
+        check_choice("match", match, ["layer"], ", or None")
+    if not measure.deconfounded:
+        inputs = inputs_y = None
+    reader = Reader()
+    x_sources = _flatten(reader, "xs", xs)
+    y_sources = x_sources if ys is None else _flatten(reader, "ys", ys)
+    grid = Grid.of(list(x_sources), list(y_sources), match)
+
+    def side(
+        name: str, sources: dict[Label, Source], labels: Sequence[Label], z: Source
+    ) -> list[Entry]:
+        confounders = _confounders(reader, z, name, list(sources), labels)
+        return [Entry(label, sources[label], confounders[label]) for label in labels]
+
+    shared = _source("inputs", inputs)
+    left = side("xs", x_sources, grid.x, shared)
+    rows = list(range(len(left)))
+    if ys is None and inputs_y is None:
+        return Request(left, rows, rows, grid)
+    right = side(
+        "ys", y_sources, grid.y, shared if inputs_y is None else _source("inputs_y", inputs_y)
+    )
+    return Request(left + right, rows, [len(left) + i for i in range(len(right))], grid)
+
+
+def _source(name: str, value: Data) -> Source:
+    return value if isinstance(value, Source) else in_memory(name, value)
+
+
+def _flatten(reader: Reader, name: str, mapping: Mapping) -> dict[Label, Source]:
+    if not isinstance(mapping, Mapping):
+        raise TypeError(
+            f"{name} is a {type(mapping).__name__}, but must map names to arrays, as in "
+            "{'layer1': array}. For a list, use dict(enumerate(arrays)) or pairwise."
+        )
+    children = reader.children(name, mapping)
+    if children and reader.is_nested(mapping, children):
+        sources: dict[Label, Source] = {
+            (model, layer): source
+            for model, child in children.items()
+            for layer, source in reader.layers(child).items()
+        }
+    else:
+        sources = {(key,): source for key, source in children.items()}
+    if not sources:
+        raise ValueError(f"{name} is empty. Pass at least one representation.")
+    return sources
+
+
+def _confounders(
+    reader: Reader, source: Source, side: str, given: list[Label], needed: Sequence[Label]
+) -> dict[Label, Source]:
+    """The confounder of each needed label. One array serves all the labels below it."""
+    value = source.preview
+    if not needed[0] or not isinstance(value, Mapping | Sequence):
+        return dict.fromkeys(needed, source)
+    names: list[Hashable] = list(dict.fromkeys(label[0] for label in given))
+    if isinstance(value, Sequence):
+        if len(value) != len(names):
+            raise ValueError(
+                f"{source.name} lists {len(value)} confounders, but {side} has {len(names)} "
+                "entries. Pass one for each, or one array for all."
+            )
+        value = dict(zip(names, value, strict=True))
+    children = reader.children(source.name, value)
+
+    found: dict[Label, Source] = {}
+    for name in dict.fromkeys(label[0] for label in needed):
+        if name not in children:
+            raise ValueError(
+                f"{source.name} has no confounder for {side}[{name!r}]. "
+                f"Its keys are {list(children)}."
+            )
+        given_below, needed_below = ([a[1:] for a in ls if a[0] == name] for ls in (given, needed))
+        child = children[name]
+        if needed_below[0] and child.is_opaque:
+            child = reader.resolve(child)
+        below = _confounders(reader, child, f"{side}[{name!r}]", given_below, needed_below)
+        found |= {(name, *label): confounder for label, confounder in below.items()}
+    return found

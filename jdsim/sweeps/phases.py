@@ -1,0 +1,148 @@
+"""The phases of one sweep, which all hosts go through together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from jdsim.measures.arguments import check_same_rows
+from jdsim.measures.base import Measure
+from jdsim.sweeps.comparing import Item, compare_tiles, tile_sides
+from jdsim.sweeps.entries import Request
+from jdsim.sweeps.grid import attributes
+from jdsim.sweeps.placement import Placement
+from jdsim.sweeps.preparing import Inspector, Preparer, Sizes
+from jdsim.sweeps.shelf import Layout, Shelf
+from jdsim.sweeps.store import Store
+from jdsim.sweeps.table import Table
+
+if TYPE_CHECKING:
+    import xarray
+
+
+class Run:
+    """Survey the entries, prepare what is missing, and compare it."""
+
+    def __init__(
+        self,
+        request: Request,
+        placement: Placement,
+        inspector: Inspector,
+        store: str | os.PathLike | None,
+        scratch: Path,
+        progress: bool,
+    ) -> None:
+        self._request, self._placement, self._hosts = request, placement, placement.hosts
+        self._quiet = None if progress and self._hosts.rank == 0 else True
+        self._store = None if store is None else Store(store)
+        plan, folder = placement.plan, scratch
+        if self._store:
+            folder = self._store.prepared
+            if plan.shards > 1:
+                folder /= f"rows-{self._hosts.rank}-of-{self._hosts.count}-on-{plan.shards}"
+        room = plan.waiting_bytes * len(self._hosts.local)
+        self._shelf = Shelf(plan.measure._kind, folder, room, lasting=store is not None)
+
+        # Runs of entries keep the layers of a model on one host.
+        count = len(request.entries)
+        self._parts = [index * placement.parts // count for index in range(count)]
+        self._own = [i for i, part in enumerate(self._parts) if part == placement.own_part]
+        entries = {index: request.entries[index] for index in self._own}
+        self._preparer = Preparer(
+            entries, placement, self._shelf, inspector, by_content=bool(self._store)
+        )
+
+    def finish(self, measure: Measure) -> tuple[xarray.DataArray, list[str]]:
+        """The result, and the names of the entries that are undefined."""
+        request = self._request
+        records = self._on_store(Store.begin) or []
+        scored = {key for record in records for key in record["x"] + record["y"]}
+        keys, n, dtype = self._survey(scored)
+        x_keys, y_keys = ([keys[i] for i in side] for side in (request.xs, request.ys))
+        attrs = attributes(measure, n)
+        self._on_store(lambda store: store.write_labels(request.grid, x_keys, y_keys, attrs, dtype))
+
+        table = Table(x_keys, y_keys)
+        table.want(request.grid.wanted())
+        for record in records:
+            table.absorb(record)
+        missing = table.missing(*(list(dict.fromkeys(side)) for side in (x_keys, y_keys)))
+        layouts = self._complete(keys, table.unfinished(), table)
+
+        def items(side: list[int]) -> Iterable[Item]:
+            for i in side:
+                # New entries keep apart from scored ones, so that no tile mixes done and undone.
+                layer = request.entries[i].label[-1] if request.grid.match else None
+                if keys[i] in layouts:
+                    yield Item(keys[i], *layouts[keys[i]], company=(layer, keys[i] in scored))
+
+        left, right = (
+            tile_sides(items(s), self._placement, self._shelf) for s in (request.xs, request.ys)
+        )
+        with self._bar("comparing", "pair", total=int(missing.sum())) as bar:
+            for record in compare_tiles(left, right, table, self._placement, self._shelf):
+                self._on_store(partial(Store.write, kind="scores", record=record))
+                table.absorb(record)
+                bar.update(len(record["cells"]))
+
+        result = request.grid.label(request.grid.arrange(table.scores().astype(dtype)), attrs)
+        pairs = zip(request.entries, keys, strict=True)
+        return result, [entry.data.name for entry, key in pairs if key in table.undefined]
+
+    def _survey(self, scored: set[str]) -> tuple[list[str], int, str]:
+        """Read every entry for its key, and prepare those that are sure to be needed."""
+        # Hosts that work in step must first agree on what their stores hold.
+        in_step = self._store is not None and self._placement.plan.shards > 1
+
+        def work() -> list:
+            found = [
+                (index, *self._preparer.visit(index, lambda key: not in_step and key not in scored))
+                for index in self._bar("preparing", "layer", iterable=self._own)
+            ]
+            self._preparer.flush()
+            return found
+
+        visits = {
+            i: (key, Sizes(*sizes)) for host in self._hosts.each(work) for i, key, sizes in host
+        }
+        keys, sizes = zip(*(visits[i] for i in range(len(visits))), strict=True)
+        check_same_rows(
+            {e.data.name: (s.n,) for e, s in zip(self._request.entries, sizes, strict=True)}
+        )
+        return list(keys), sizes[0].n, np.result_type(*(s.dtype for s in sizes)).name
+
+    def _complete(
+        self, keys: list[str], needed: set[str], table: Table
+    ) -> dict[str, tuple[Layout, int]]:
+        """Put all that is needed on a shelf. Returns each value's layout, and who holds it."""
+        first = {key: index for index, key in reversed(list(enumerate(keys))) if key in needed}
+        own = {keys[i]: i for i in self._own if first.get(keys[i]) == i}
+        lacking = self._hosts.each(lambda: [key for key in own if not self._shelf.find(key)])
+        redo = [own[key] for key in own if any(key in host for host in lacking)]
+
+        def work() -> list:
+            for index in self._bar("preparing", "layer", iterable=redo) if redo else []:
+                self._shelf.discard(keys[index])
+                if self._preparer.visit(index, lambda key: True)[0] != keys[index]:
+                    name = self._request.entries[index].data.name
+                    raise RuntimeError(f"{name} changed while the sweep ran. Run it again.")
+            self._preparer.flush()
+            return [(key, self._shelf.layouts[key], key in self._shelf.undefined) for key in own]
+
+        held = [value for host in self._hosts.each(work) for value in host]
+        table.undefined.update(key for key, _, undefined in held if undefined)
+        return {key: (layout, self._parts[first[key]]) for key, layout, _ in held}
+
+    def _on_store(self, work: Callable[[Store], Any]) -> Any:
+        """Only the first host reads and writes records."""
+        store = self._store
+        return None if store is None else self._hosts.first(lambda: work(store))
+
+    def _bar(self, description: str, unit: str, **options: Any) -> tqdm:
+        return tqdm(desc=description, unit=unit, disable=self._quiet, leave=False, **options)

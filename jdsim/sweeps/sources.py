@@ -1,0 +1,146 @@
+"""Arrays that are read only when they are needed."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.lib import format as npy
+
+from jdsim.measures.arguments import Data, as_array
+from jdsim.measures.prepared import PreparedInputs
+
+_HASHED_BYTES = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """One array, or prepared confounder, and the name that errors give it."""
+
+    name: str
+    read: Callable[[], Data]
+    # The value itself, or a stand-in of its shape and dtype, unless only reading can tell.
+    preview: Data = None
+    is_opaque: bool = False
+
+
+class Archive(Mapping[Hashable, Data]):
+    """A file of named arrays that knows their shapes without reading them."""
+
+    def __init__(self, sources: Mapping[Hashable, Source]) -> None:
+        self.sources = sources
+
+    def __getitem__(self, name: Hashable) -> Data:
+        return self.sources[name].read()
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self.sources)
+
+    def __len__(self) -> int:
+        return len(self.sources)
+
+
+def stand_in(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An array of that shape and dtype that takes no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def in_memory(name: str, value: Data) -> Source:
+    return Source(name, lambda: value, value)
+
+
+def npz_preview(file: np.lib.npyio.NpzFile, key: Hashable) -> np.ndarray:
+    assert file.zip is not None, "the file is closed"
+    with file.zip.open(f"{key}.npy") as member:
+        is_first_version = npy.read_magic(member) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
+        shape, _, dtype = read_header(member)
+    return stand_in(shape, dtype)
+
+
+class Reader:
+    """Makes sources from a user's mappings, any of which may compute its values on demand."""
+
+    def __init__(self) -> None:
+        # Telling a flat mapping from a nested one takes a read, whose result is kept for its use.
+        self._peeked: dict[tuple[int, Hashable], Data] = {}
+        # The layers of one model are read in turn, and should not run that model each time.
+        self._model: tuple[Source, Mapping] | None = None
+
+    def children(self, name: str, mapping: Mapping) -> dict[Hashable, Source]:
+        if isinstance(mapping, Archive):
+            return dict(mapping.sources.items())
+        return {key: self._child(f"{name}[{key!r}]", mapping, key) for key in mapping}
+
+    def _child(self, name: str, mapping: Mapping, key: Hashable) -> Source:
+        if isinstance(mapping, dict) and type(mapping).__getitem__ is dict.__getitem__:
+            return in_memory(name, mapping[key])
+
+        def read() -> Data:
+            place = id(mapping), key
+            return self._peeked.pop(place) if place in self._peeked else mapping[key]
+
+        if isinstance(mapping, np.lib.npyio.NpzFile):
+            return Source(name, read, npz_preview(mapping, key))
+        return Source(name, read, is_opaque=True)
+
+    def is_nested(self, mapping: Mapping, children: dict[Hashable, Source]) -> bool:
+        key, first = next(iter(children.items()))
+        if not first.is_opaque:
+            return isinstance(first.preview, Mapping)
+        value = self._peeked[id(mapping), key] = first.read()
+        if not isinstance(value, Mapping):
+            children[key] = Source(first.name, first.read, _shape_only(value, first.name))
+        return isinstance(value, Mapping)
+
+    def layers(self, model: Source) -> dict[Hashable, Source]:
+        """The layers of one model. If it is computed on demand, none of them is kept."""
+        return self._layers_of(model, model.read())
+
+    def resolve(self, model: Source) -> Source:
+        """A source computed on demand, previewed as an archive if it turns out to hold layers."""
+        value = model.read()
+        if not isinstance(value, Mapping):
+            return model
+        return in_memory(model.name, Archive(self._layers_of(model, value)))
+
+    def _layers_of(self, model: Source, mapping: Data) -> dict[Hashable, Source]:
+        if not isinstance(mapping, Mapping):
+            raise TypeError(
+                f"{model.name} is a {type(mapping).__name__}, but its neighbours are mappings. "
+                "Pass {name: array} or {model: {layer: array}}, not a mix."
+            )
+        children = self.children(model.name, mapping)
+        if not model.is_opaque:
+            return children
+        return {key: self._deferred(model, key, child) for key, child in children.items()}
+
+    def _deferred(self, model: Source, key: Hashable, child: Source) -> Source:
+        def read() -> Data:
+            if self._model is None or self._model[0] is not model:
+                self._model = None
+                self._model = model, model.read()
+            return self._model[1][key]
+
+        if child.is_opaque:
+            return Source(child.name, read, is_opaque=True)
+        return Source(child.name, read, _shape_only(child.preview, child.name))
+
+
+def _shape_only(value: Data, name: str) -> np.ndarray:
+    array = as_array(value, name)
+    return stand_in(array.shape, array.dtype)
+
+
+def digest(value: Data) -> str:
+    """SHA-256 of the shape, the dtype and every byte, read a few rows at a time."""
+    hasher = hashlib.sha256()
+    arrays = jax.tree.leaves(value) if isinstance(value, PreparedInputs) else [value]
+    for array in map(np.atleast_1d, arrays):
+        hasher.update(f"{array.shape} {array.dtype.name} {array.dtype.str}".encode())
+        rows = max(1, _HASHED_BYTES * len(array) // max(1, array.nbytes))
+        for start in range(0, len(array), rows):
+            hasher.update(np.ascontiguousarray(array[start : start + rows]).view(np.uint8).data)
+    return hasher.hexdigest()

@@ -1,0 +1,160 @@
+"""A folder of finished work. Its format is described in docs/store.md."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jdsim.measures.base import Measure
+from jdsim.sweeps.atomic import replacing
+from jdsim.sweeps.grid import Grid, Label, options
+from jdsim.sweeps.table import Table
+
+if TYPE_CHECKING:
+    import xarray
+
+FORMAT = 1
+_MARKER = "jdsim-store.json"
+
+Record = dict[str, Any]
+
+
+class Store:
+    """Records are written once and named by their content, so writers need no lock."""
+
+    def __init__(self, folder: str | os.PathLike) -> None:
+        self.folder = Path(folder)
+        # Prepared values are a cache: a release that lays them out anew takes another folder.
+        self.prepared = self.folder / "prepared-1"
+        if self.folder.exists() and not self.folder.is_dir():
+            raise NotADirectoryError(f"{self.folder} is a file, but a store is a folder.")
+        self._marked = self._parse(self.folder / _MARKER) is not None
+
+    def begin(self) -> list[Record]:
+        """Make the store if it is new, and return the scores that it holds."""
+        scores = list(self.records("scores"))
+        for name in ("scores", "sweeps"):
+            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        if not self._marked:
+            with replacing(self.folder / _MARKER) as path:
+                path.write_text(json.dumps({"format": FORMAT}))
+        return scores
+
+    def write(self, kind: str, record: Record) -> None:
+        text = json.dumps({"format": FORMAT, **record}, allow_nan=False).encode()
+        with replacing(self.folder / kind / f"{hashlib.sha256(text).hexdigest()}.json") as path:
+            path.write_bytes(text)
+
+    def records(self, kind: str) -> Iterator[Record]:
+        for path in sorted((self.folder / kind).glob("*.json")):
+            if record := self._parse(path, checksum=path.stem):
+                yield record
+
+    def _parse(self, path: Path, checksum: str | None = None) -> Record | None:
+        """The file's record, or None if it is missing or damaged."""
+        try:
+            text = path.read_bytes()
+            record = json.loads(text)
+            version = int(record["format"])
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return None
+        if version > FORMAT:
+            raise ValueError(
+                f"{path} has format {version}, from a newer jdsim: this one reads up to {FORMAT}. "
+                "Upgrade jdsim, or use another folder."
+            )
+        return record if checksum in (None, hashlib.sha256(text).hexdigest()) else None
+
+    def write_labels(
+        self, grid: Grid, x_keys: list[str], y_keys: list[str], attrs: dict, dtype: str
+    ) -> None:
+        sides = {
+            name: [[_plain(label), key] for label, key in zip(labels, keys, strict=True)]
+            for name, labels, keys in (("x", grid.x, x_keys), ("y", grid.y, y_keys))
+        }
+        # Never earlier than a record that is already there, whatever the clocks say.
+        order = max([time.time_ns() // 1000, *(r["order"] + 1 for r in self.records("sweeps"))])
+        record = {"order": order, "attrs": attrs, "dtype": dtype, "match": grid.match}
+        self.write("sweeps", record | sides)
+
+
+def key_for(measure: Measure, dtype: np.dtype, *digests: str) -> str:
+    """The name of a prepared representation, from all that decides its scores."""
+    text = json.dumps([options(measure), dtype.name, *digests], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def check_storable(measure: Measure, grid: Grid) -> None:
+    if any(map(callable, vars(measure).values())):
+        raise ValueError(
+            "a store cannot tell one kernel function from another, and might return stale "
+            "scores. Pass the Grams with kernel='precomputed', or leave store out."
+        )
+    for label in grid.x + grid.y:
+        _plain(label)
+
+
+def _plain(label: Label) -> list[str | int | float]:
+    names = [name.item() if isinstance(name, np.generic) else name for name in label]
+    for name in names:
+        if not isinstance(name, str | int | float):
+            raise TypeError(f"a store keeps names that are text or numbers, but one is {name!r}.")
+    return names  # type: ignore[return-value]
+
+
+def load_store(
+    folder: str | os.PathLike,
+    *,
+    measure: Measure | None = None,
+    n: int | None = None,
+    dims: tuple[str, ...] | None = None,
+) -> xarray.DataArray:
+    """All the scores in a sweep's store, labelled as `sweep` labels them. It needs no activations.
+
+    Sweeps join in the order they ran. A name that was swept with different data stands for the
+    latest, and a cell that was never computed is NaN.
+
+    Args:
+        measure, n, dims: Which sweeps to join, where the store's differ in one of these.
+
+    >>> x = jax.random.normal(jax.random.key(0), (50, 4))
+    >>> for step in (100, 200):
+    ...     _ = sweep({step: jnp.sin(x / step)}, {"final": x}, measure=CKA(), store="scores")
+    >>> load_store("scores").x.values.tolist()
+    [100, 200]
+    """
+    store = Store(folder)
+    sweeps = sorted(store.records("sweeps"), key=lambda record: record["order"])
+    if not sweeps:
+        raise FileNotFoundError(f"{store.folder} holds no sweep. Make one with sweep(store=...).")
+
+    def kind(record: Record) -> tuple[str, int, tuple[str, ...]]:
+        attrs = {k: v for k, v in record["attrs"].items() if k not in ("n", "jdsim_version")}
+        return json.dumps(attrs), record["attrs"]["n"], tuple(_join([record])[0].coordinates())
+
+    asked = measure and json.dumps(options(measure)), n, dims and tuple(dims)
+    chosen = [r for r in sweeps if all(a in (None, b) for a, b in zip(asked, kind(r), strict=True))]
+    if len(set(map(kind, chosen))) != 1:
+        held = "; ".join("{}, n={}, dims={}".format(*k) for k in dict.fromkeys(map(kind, sweeps)))
+        raise ValueError(
+            f"{store.folder} holds these sweeps: {held}. Choose one with measure=, n= or dims=."
+        )
+
+    grid, x_keys, y_keys = _join(chosen)
+    table = Table(x_keys, y_keys)
+    for record in store.records("scores"):
+        table.absorb(record)
+    dtype = np.result_type(*(record["dtype"] for record in chosen))
+    return grid.label(grid.arrange(table.scores().astype(dtype)), chosen[-1]["attrs"])
+
+
+def _join(sweeps: list[Record]) -> tuple[Grid, list[str], list[str]]:
+    x, y = ({tuple(label): key for r in sweeps for label, key in r[side]} for side in "xy")
+    return Grid(tuple(x), tuple(y), sweeps[-1]["match"]), list(x.values()), list(y.values())

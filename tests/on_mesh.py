@@ -1,0 +1,166 @@
+"""Checks that need several devices or processes, which `test_mesh.py` starts this file with."""
+
+import re
+import sys
+
+import jax
+
+if sys.argv[1] == "two_hosts":
+    address, rank, FOLDER = sys.argv[2:]
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(
+        address,
+        2,
+        int(rank),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        initialization_timeout=120,
+    )
+else:
+    jax.config.update("jax_num_cpu_devices", 4)
+
+import numpy as np
+import pytest
+import reference
+from cases import assert_close, expected, gaussian, networks, tolerance, triple
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from test_sweep import OnDemand
+
+from jdsim import CKA, DCKA, DRSA, load_store, moments, project_psd, sweep
+from jdsim.linalg.column_sums import ColumnSum
+from jdsim.measures import steps
+from jdsim.sweeps import columns, kernels
+from jdsim.sweeps.hosts import AXIS, Hosts
+from jdsim.sweeps.placement import Split
+from jdsim.sweeps.plan import Plan
+
+X, Y, Z = triple()
+LAYERS = {i: networks(Z, p, seed=i)[0] for i, p in enumerate([20, 20, 70, 20, 20, 20, 70])}
+MESH = Hosts(jax.devices()).mesh
+
+
+def table(measure, xs, ys, inputs=Z):
+    return [[expected(measure, x, y, inputs) for y in ys.values()] for x in xs.values()]
+
+
+def spread():
+    explicit = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+    three = Mesh(np.array(jax.devices()[1:]), ("a",))
+    with jax.set_mesh(explicit):
+        assert_close(sweep(LAYERS, inputs=Z, mesh=explicit), table(DCKA(), LAYERS, LAYERS), 1e-5)
+    ys = {"y": Y}
+    assert_close(
+        sweep(LAYERS, ys, inputs=Z, measure=DRSA(), mesh=three), table(DRSA(), LAYERS, ys), 1e-4
+    )
+    own = {i: np.sin(Z * (1 + i)) for i in LAYERS}
+    wanted = [[reference.dcka(LAYERS[i], Y, own[i], Z)] for i in LAYERS]
+    assert_close(sweep(LAYERS, ys, inputs=own, inputs_y=Z, mesh=three), wanted, 1e-5)
+
+
+def abstract(tree, sharding):
+    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree)
+
+
+def device_bytes(lowered):
+    used = lowered.compile().memory_analysis()
+    return used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+
+
+def memory_falls():
+    def programs(count):
+        mesh = Hosts(jax.devices()[:count]).mesh
+        sharded = NamedSharding(mesh, P(AXIS))
+        xs = jax.ShapeDtypeStruct((32, 1000, 64), np.float32, sharding=sharded)
+        shared = jax.eval_shape(DCKA().prepare_inputs, jax.ShapeDtypeStruct((1000, 32), np.float32))
+        prepare = kernels.prepare_batch.lower(
+            DCKA(), mesh, xs, None, abstract(shared, NamedSharding(mesh, P()))
+        )
+        stack, wanted = abstract((prepare.out_info, np.ones((32, 32), bool)), sharded)
+        return [
+            device_bytes(p)
+            for p in (prepare, kernels.compare_tile.lower(DCKA(), mesh, stack, stack, wanted))
+        ]
+
+    one, two, four = np.array([programs(count) for count in (1, 2, 4)])
+    print(
+        "MiB a device to prepare and to compare:",
+        *(np.round(b / 2**20, 1) for b in (one, two, four)),
+    )
+    # One device compares in place. Several also hold the stack that is on its way round.
+    assert two.max() < 0.6 * one.max()
+    assert (four < 0.6 * two).all()
+
+
+def assert_never_whole(lowered, n):
+    shapes = re.findall(r"\w\[([\d,]+)\]", lowered.compile().as_text())
+    assert max(np.prod([int(size) for size in shape.split(",")]) for shape in shapes) == n * n // 4
+
+
+def split_matrix():
+    n = 520
+    m = gaussian(n, n)
+    for kind in (AxisType.Auto, AxisType.Explicit):
+        sharded = jax.device_put(
+            m, NamedSharding(jax.make_mesh((4,), ("rows",), (kind,)), P("rows"))
+        )
+        project = jax.jit(lambda m: project_psd(m, method="polynomial"))
+        assert_never_whole(project.lower(sharded), n)
+        assert_close(project(sharded), reference.project_psd(np.float64(m + m.T) / 2), 1e-3)
+
+    rows, whole = kernels.by_rows(MESH, 2), kernels.by_rows(MESH, 0)
+    block = abstract(gaussian(n, 30), rows)
+    summed = ColumnSum(abstract(m, rows), *abstract((np.float32(1), np.True_), whole))
+    mask = abstract(np.ones(n, bool), whole)
+    for measure in (DCKA(method="polynomial"), DCKA(kernel="rbf", method="polynomial")):
+        assert_never_whole(columns.add_block.lower(measure, summed, block, mask), n)
+        assert_never_whole(steps.prepare_inputs.lower(measure, summed, mask), n)
+        assert_never_whole(kernels.prepare_split.lower(measure, MESH, summed, summed, mask), n)
+
+
+def split_sweep(store=None):
+    x, y, z = triple(n=203, p=250, q=30, p0=40)
+    xs = {"x": x, "y": y}
+    for measure in (DCKA(), CKA(kernel="rbf", debiased=True)):
+        budget = Plan(measure, 2**19).needed_bytes(203, 250, 40, 4) / 2
+        with pytest.raises(ValueError, match="more devices in mesh="):
+            sweep(xs, inputs=z, measure=measure, memory=budget)
+        prepared = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                Split, "prepare", lambda *a, f=Split.prepare, p=prepared: p.append(1) or f(*a)
+            )
+            scores = sweep(xs, inputs=z, measure=measure, memory=budget, mesh=MESH, store=store)
+        assert len(prepared) == 2
+        assert_close(scores, table(measure, xs, xs, z), tolerance(DCKA(method="polynomial")))
+
+
+def moments_across_devices():
+    empty = moments.init(X, Y, Z)
+
+    @jax.jit
+    @jax.shard_map(mesh=MESH, in_specs=P(AXIS), out_specs=P(AXIS))
+    def summarize(x, y, z):
+        return jax.tree.map(lambda leaf: leaf[None], moments.update(empty, x, y, z))
+
+    states = jax.device_get(summarize(X, Y, Z))
+    total, _ = jax.lax.scan(lambda a, b: (moments.merge(a, b), None), empty, states)
+    assert_close(moments.finalize(total), reference.dcka(X, Y, Z), 1e-5)
+
+
+def two_hosts():
+    lazy = OnDemand(LAYERS)
+    wanted = table(DCKA(), LAYERS, LAYERS)
+    assert_close(sweep(lazy, inputs=Z, mesh=MESH, store=FOLDER), wanted, 1e-5)
+    # Both look at the first entry, to tell a flat mapping from a nested one.
+    assert lazy.reads == dict.fromkeys([0, 1, 2, 3] if rank == "0" else [0, 4, 5, 6], 1)
+    assert_close(load_store(FOLDER), wanted, 1e-5)
+
+    more = {"new": X, **LAYERS, "last": X**2}
+    assert_close(sweep(more, inputs=Z, mesh=MESH, store=FOLDER), table(DCKA(), more, more), 1e-5)
+    with pytest.raises((ValueError, RuntimeError), match=r"xs\['bad'\] has 59"):
+        sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)
+    split_sweep(FOLDER)
+
+
+globals()[sys.argv[1]]()

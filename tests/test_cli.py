@@ -1,0 +1,159 @@
+"""Files in, and tables, files and pictures out."""
+
+import csv
+import errno
+import os
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+import xarray
+from cases import assert_close, triple
+from safetensors.numpy import save_file
+from typer.testing import CliRunner
+
+from jdsim import io
+from jdsim.cli import app
+
+X, Y, Z = triple()
+LAYERS = {"block10": X, "block2": Y}
+WANTED = {name: reference.dcka(x, X**2, Z) for name, x in LAYERS.items()}
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    np.save("z.npy", Z)
+    np.save("b.npy", X**2)
+    np.savez("a.npz", **LAYERS)
+    save_file(LAYERS, "a.safetensors")
+    os.mkdir("a")
+    for name, x in LAYERS.items():
+        np.save(f"a/{name}.npy", x)
+    for clutter in ("._block2.npy", "notes.txt"):
+        (tmp_path / "a" / clutter).write_text("not data")
+
+
+def compare(line):
+    return CliRunner().invoke(app, ["compare", *line.split()], catch_exceptions=False)
+
+
+def read_csv(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@pytest.mark.parametrize(
+    ("path", "order"),
+    [
+        ("a.npz", ["block10", "block2"]),
+        ("a.safetensors", ["block2", "block10"]),
+        ("a", ["block2", "block10"]),
+    ],
+)
+def test_each_format(path, order):
+    result = compare(f"{path} b.npy --inputs z.npy --out scores.csv")
+    assert (result.exit_code, result.stderr) == (0, "")
+    rows = read_csv("scores.csv")
+    assert [(row["x"], row["y"]) for row in rows] == [(name, "b") for name in order]
+    assert_close([float(row["DCKA"]) for row in rows], [WANTED[name] for name in order], 1e-5)
+    assert all(f"{score:.4f}" in result.stdout for score in WANTED.values())
+
+
+def test_bfloat16():
+    half = np.asarray(jnp.asarray(X, jnp.bfloat16))
+    save_file({"h": half}, "h.safetensors")
+    assert compare("h.safetensors b.npy --inputs z.npy --out s.nc --store kept").exit_code == 0
+    assert_close(xarray.load_dataarray("s.nc"), reference.dcka(half, X**2, Z), 1e-5)
+
+
+def test_a_folder_of_models_with_every_kind_of_flag():
+    os.mkdir("run")
+    os.rename("a", "run/step10")
+    np.savez("run/step9.npz", block2=X, block10=Y)
+    np.savez("own.npz", block2=Z**2, block10=Z)
+    flags = "--measure dcka --measure rsa --no-psd --correlation pearson --match layer --mesh"
+    result = compare(
+        f"run a.npz --inputs z.npy --inputs-y own.npz {flags} --memory 1GiB --out s.nc --plot s.png"
+    )
+    assert result.exit_code == 0
+    scores = xarray.load_dataset("s.nc")
+    assert list(scores.x_model) == ["step9", "step10"]
+    cell = scores.sel(x_model="step9", layer="block2")
+    assert_close(cell["DCKA"], reference.dcka(X, Y, Z, Z**2, psd=False), 1e-5)
+    assert_close(cell["RSA"], reference.rsa(X, Y, correlation="pearson"), 1e-5)
+    assert (cell["DCKA"].attrs["psd"], cell["RSA"].attrs["n"]) == (0, 60)
+    assert os.path.getsize("s.png")
+
+
+def test_names_stay_text():
+    names = ["=1+1", "a$b^$", "../x", "层1", "[red]:smile:", "a,b"]
+    np.savez("odd.npz", **dict.fromkeys(names, X))
+    result = compare("odd.npz b.npy --measure cka --out s.csv --plot s.svg --store kept")
+    assert result.exit_code == 0
+    assert all(name in result.stdout for name in names)
+    assert [row["x"] for row in read_csv("s.csv")] == ["'=1+1", *names[1:]]
+    compare("odd.npz b.npy --measure cka --out s.nc")
+    assert list(xarray.load_dataarray("s.nc").x) == names
+
+
+def test_an_undefined_layer_is_one_warning():
+    np.savez("dead.npz", good=X, dead=0 * X)
+    result = compare("dead.npz --measure cka")
+    assert result.exit_code == 0
+    (line,) = result.stderr.splitlines()
+    assert "dead.npz['dead']" in line
+
+
+def assert_refused(line, *causes):
+    with open("old.csv", "w") as file:
+        file.write("earlier")
+    result = compare(line if "--out" in line else f"{line} --out old.csv")
+    assert result.exit_code == 1
+    (message,) = result.stderr.splitlines()
+    assert all(cause in message for cause in causes), message
+    with open("old.csv") as file:
+        assert file.read() == "earlier"
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -20])
+@pytest.mark.parametrize("path", ["b.npy", "a.npz", "a.safetensors", "a/block2.npy"])
+def test_cut_off_files(path, kept):
+    os.truncate(path, kept % os.path.getsize(path))
+    assert_refused(f"{path.split('/')[0]} --inputs z.npy", path, "cut off")
+
+
+def test_other_bad_files_and_flags():
+    np.save("short.npy", X[1:])
+    np.save("objects.npy", np.array([{}, {}]), allow_pickle=True)
+    np.savez("objects.npz", a=np.array([{}, {}]))
+    np.save("half.npy", np.asarray(jnp.asarray(X, jnp.bfloat16)))
+    os.mkdir("empty")
+    assert_refused("missing.npz --inputs z.npy", "missing.npz", "not exist")
+    assert_refused("a.npz short.npy --inputs z.npy", "short.npy", "59")
+    assert_refused("a.npz --inputs short.npy", "short.npy", "a.npz")
+    assert_refused("objects.npy --measure cka", "objects.npy")
+    assert_refused("objects.npz --measure cka", "objects.npz")
+    assert_refused("half.npy --measure cka", "half.npy", "bfloat16")
+    assert_refused("a/notes.txt --measure cka", "notes.txt", ".safetensors")
+    assert_refused("empty --measure cka", "empty holds no")
+    assert_refused("b.npy --inputs a.npz", "a.npz", "no confounder")
+    assert_refused("a.npz", "--inputs")
+    assert_refused("a.npz --measure cca", "'cca'", "'drsa'")
+    assert_refused("a.npz --measure cka --distance cosine", "--distance")
+    assert_refused("a.npz --measure cka --out s.xlsx", "s.xlsx", ".csv")
+    np.savez("a/model.npz", x=X)
+    assert_refused("a --measure cka", "mixes layers", "model.npz")
+
+
+def test_a_failed_write_leaves_the_earlier_output(monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    assert_refused("a.npz --measure cka", "old.csv", "No space")
+
+
+def test_npy_files_are_memory_mapped():
+    assert isinstance(io.load("a")["block2"], np.memmap)

@@ -1,0 +1,198 @@
+"""Resuming, and what can go wrong with a store."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import reference
+from cases import assert_close, gaussian, triple
+
+from jdsim import CKA, DCKA, load_store, sweep
+from jdsim.sweeps.placement import Spread
+
+X, Y, Z = triple()
+STEPS = {step: X + gaussian(60, 20, seed=step) for step in (300, 20, 1000)}
+
+
+def table(xs, ys, inputs=Z):
+    return [[reference.dcka(x, y, inputs) for y in ys.values()] for x in xs.values()]
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts of the representations prepared and the cells computed."""
+    done, prepare, compare = {"prepared": 0, "cells": 0}, Spread.prepare, Spread.compare
+
+    def count_prepared(self, items, *rest):
+        done["prepared"] += len(items)
+        return prepare(self, items, *rest)
+
+    def count_cells(self, a, b, wanted):
+        done["cells"] += wanted.sum()
+        return compare(self, a, b, wanted)
+
+    monkeypatch.setattr(Spread, "prepare", count_prepared)
+    monkeypatch.setattr(Spread, "compare", count_cells)
+    return done
+
+
+def test_only_new_work_is_done(tmp_path, work):
+    first = sweep(STEPS, inputs=Z, store=tmp_path)
+    assert first.identical(sweep(STEPS, inputs=Z, store=tmp_path, measure=DCKA(method="eigh")))
+    assert first.identical(load_store(tmp_path))
+    assert work == {"prepared": 3, "cells": 6}
+    more = {"new": X, **STEPS}
+    assert_close(sweep(more, inputs=Z, store=tmp_path), table(more, more), 1e-5)
+    assert work == {"prepared": 4, "cells": 10}
+
+
+def test_scores_outlive_the_cache_of_prepared_values(tmp_path, work):
+    sweep(STEPS, inputs=Z, store=tmp_path)
+    shutil.rmtree(tmp_path / "prepared-1")
+    assert_close(sweep(STEPS, inputs=Z, store=tmp_path), table(STEPS, STEPS), 1e-5)
+    assert work["prepared"] == 3
+    assert_close(sweep(STEPS, {"x": X}, inputs=Z, store=tmp_path), table(STEPS, {"x": X}), 1e-5)
+
+
+def test_checkpoints_swept_alone_join(tmp_path, work):
+    for step, x in STEPS.items():
+        sweep({step: {"../x": x}}, {"../x": Y}, inputs=Z, store=tmp_path / "s", match="layer")
+    joined = load_store(tmp_path / "s")
+    assert (joined.dims, list(joined.x_model)) == (("x_model", "layer"), list(STEPS))
+    assert_close(joined, table(STEPS, {"y": Y}), 1e-5)
+    assert work == {"prepared": 4, "cells": 3}
+    assert os.listdir(tmp_path) == ["s"]
+
+
+def test_changed_data_never_gives_a_stale_score(tmp_path):
+    x, z = X.copy(), Z.copy()
+    for array in (x, z, x):
+        sweep({"x": x}, {"y": Y}, inputs=z, store=tmp_path)
+        array[31, 5] += 5
+        wanted = reference.dcka(x, Y, z)
+        assert_close(sweep({"x": x}, {"y": Y}, inputs=z, store=tmp_path), wanted, 1e-5)
+        assert_close(load_store(tmp_path), wanted, 1e-5)
+
+
+def test_measures_share_a_folder(tmp_path):
+    for measure in (DCKA(), DCKA(psd=False), CKA()):
+        sweep({"x": X}, {"y": Y}, inputs=Z, measure=measure, store=tmp_path)
+    with pytest.raises(ValueError, match="Choose one with measure="):
+        load_store(tmp_path)
+    unprojected = load_store(tmp_path, measure=DCKA(psd=False))
+    assert_close(unprojected, reference.dcka(X, Y, Z, psd=False), 1e-5)
+
+
+def test_an_undefined_layer_is_remembered(tmp_path, work):
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="dead"):
+            assert np.isnan(sweep({"dead": 0 * X}, {"y": Y}, inputs=Z, store=tmp_path))
+    assert work == {"prepared": 2, "cells": 1}
+
+
+@pytest.mark.parametrize("pattern", ["scores/*", "**/*.*"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: data[: len(data) // 2],
+        lambda data: b"",
+        lambda data: data.replace(b"0.", b"1."),
+    ],
+    ids=["cut", "empty", "altered"],
+)
+def test_damaged_files_are_recomputed(tmp_path, pattern, damage):
+    sweep(STEPS, inputs=Z, store=tmp_path)
+    for path in tmp_path.glob(pattern):
+        path.write_bytes(damage(path.read_bytes()))
+    assert_close(sweep(STEPS, inputs=Z, store=tmp_path), table(STEPS, STEPS), 1e-5)
+    assert_close(load_store(tmp_path), table(STEPS, STEPS), 1e-5)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    sweep(STEPS, inputs=Z, store=tmp_path)
+    before = contents(tmp_path)
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"cannot write .*No space left"):
+        sweep({"x": X}, STEPS, inputs=Z, store=tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_a_newer_store_is_left_alone(tmp_path):
+    (tmp_path / "jdsim-store.json").write_text(json.dumps({"format": 2}))
+    before = contents(tmp_path)
+    for call in (lambda: sweep(STEPS, inputs=Z, store=tmp_path), lambda: load_store(tmp_path)):
+        with pytest.raises(ValueError, match="format 2, from a newer jdsim"):
+            call()
+    assert contents(tmp_path) == before
+
+
+def test_writers_at_once(tmp_path):
+    with ThreadPoolExecutor() as pool:
+        parts = [{step: x} for step, x in STEPS.items()] * 2
+        list(pool.map(lambda xs: sweep(xs, {"y": Y}, inputs=Z, store=tmp_path), parts))
+    assert_close(load_store(tmp_path).sel(x=list(STEPS)), table(STEPS, {"y": Y}), 1e-5)
+
+
+KILLED = """
+import os, signal, sys
+import jdsim, test_store
+from jdsim.sweeps.placement import Spread
+
+calls, original = [], getattr(Spread, sys.argv[2])
+def die_on_the_third_call(*arguments):
+    calls.append(1)
+    if len(calls) == 3:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return original(*arguments)
+setattr(Spread, sys.argv[2], die_on_the_third_call)
+jdsim.sweep(test_store.MANY, inputs=test_store.Z, store=sys.argv[1], memory="128KiB")
+"""
+MANY = {step: X + gaussian(60, 20, seed=step) for step in range(8)}
+
+
+@pytest.mark.parametrize("phase", ["prepare", "compare"])
+def test_a_killed_sweep_goes_on_where_it_stopped(tmp_path, phase, work):
+    command = [sys.executable, "-c", KILLED, tmp_path, phase]
+    assert subprocess.run(command, cwd=Path(__file__).parent).returncode == -signal.SIGKILL
+    assert_close(sweep(MANY, inputs=Z, store=tmp_path), table(MANY, MANY), 1e-5)
+    assert work["prepared"] == (6 if phase == "prepare" else 0)
+    assert 0 < work["cells"] <= (36 if phase == "prepare" else 34)
+
+
+def test_format_1_still_opens_and_resumes(tmp_path, work):
+    shutil.copytree(Path(__file__).parent / "stores" / "format-1", tmp_path / "store")
+    stored = load_store(tmp_path / "store")
+    assert stored.coords.to_dataset().to_dict()["coords"]["x"]["data"] == [100, 200]
+    assert_close(stored, [[0.64], [1]], 1e-6)
+    xs, ys = (
+        {100: np.float32([1, 3, 2, 4]), 200: np.float32([2, 4, 6, 8])},
+        {"final": np.float32([1, 2, 3, 4])},
+    )
+    assert_close(sweep(xs, ys, measure=CKA(), store=tmp_path / "store"), [[0.64], [1]], 1e-6)
+    assert work == {"prepared": 0, "cells": 0}
+
+
+def test_mistakes(tmp_path):
+    with pytest.raises(FileNotFoundError, match="holds no sweep"):
+        load_store(tmp_path / "nothing")
+    with pytest.raises(ValueError, match="one kernel function from another"):
+        sweep(STEPS, measure=CKA(kernel=lambda a: a @ a.T), store=tmp_path)
+    with pytest.raises(TypeError, match=r"text or numbers, but one is \(1, 2\)"):
+        sweep({(1, 2): X}, inputs=Z, store=tmp_path)
+    with pytest.raises(NotADirectoryError, match="a store is a folder"):
+        sweep(STEPS, inputs=Z, store=__file__)

@@ -1,0 +1,258 @@
+"""Labels, laziness and the memory budget, on one device."""
+
+import weakref
+from collections import Counter
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+import pytest
+import reference
+from cases import assert_close, expected, gaussian, networks, tolerance, triple
+
+import jdsim
+from jdsim import CKA, DCKA, DRSA, RSA, sweep
+from jdsim.linalg import stacks
+from jdsim.sweeps import columns, kernels
+from jdsim.sweeps.hosts import Hosts
+from jdsim.sweeps.plan import Plan
+
+X, Y, Z = triple()
+WIDE, OTHER, _ = networks(Z, 70, 20, seed=3)
+LAYERS = {"block2": X, "block10": WIDE, "=1+1": OTHER}
+
+
+def table(measure, xs, ys, inputs=Z):
+    return [[expected(measure, x, y, inputs) for y in ys.values()] for x in xs.values()]
+
+
+class OnDemand(Mapping):
+    """Makes each value when it is asked for, as a model would."""
+
+    def __init__(self, values):
+        self._values, self.reads, self.most_alive, self._made = values, Counter(), 0, []
+
+    def __getitem__(self, key):
+        self.reads[key] += 1
+        self.most_alive = max(self.most_alive, sum(made() is not None for made in self._made))
+        value = self._values[key].copy()
+        if isinstance(value, np.ndarray):
+            self._made.append(weakref.ref(value))
+        return value
+
+    def __iter__(self):
+        return iter(self._values)
+
+    def __len__(self):
+        return len(self._values)
+
+
+@pytest.mark.parametrize("measure", [CKA(), DCKA(), RSA(), DRSA()], ids=repr)
+def test_labels_follow_the_callers_order(measure, capsys):
+    ys = {100: Y, 20: WIDE}
+    scores = sweep(LAYERS, ys, inputs=Z, measure=measure)
+    assert scores.dims == ("x", "y")
+    assert (list(scores.x), list(scores.y)) == (list(LAYERS), [100, 20])
+    assert_close(scores, table(measure, LAYERS, ys), tolerance(measure))
+    assert_close(sweep(ys, LAYERS, inputs=Z, measure=measure).T, scores, 1e-6)
+    assert capsys.readouterr() == ("", "")
+
+
+def test_attrs_say_what_was_measured():
+    scores = sweep({1: X, "final": Y}, inputs=Z, measure=DCKA(psd=False))
+    assert scores.x.values.tolist() == [1, "final"]
+    assert scores.attrs == {
+        "measure": "DCKA",
+        "kernel": "linear",
+        "bandwidth": 1,
+        "debiased": False,
+        "psd": False,
+        "intercept": False,
+        "n": 60,
+        "jdsim_version": jdsim.__version__,
+    }
+
+
+def test_nested_models_with_different_layers():
+    models = {"b": {"late": X, "early": Y}, "a": {"late": OTHER}}
+    scores = sweep(models, {"head": Y}, inputs=Z)
+    assert scores.dims == ("x_model", "x_layer", "y")
+    assert (list(scores.x_model), list(scores.x_layer)) == (["b", "a"], ["late", "early"])
+    assert_close(scores.loc[:, "late", "head"], [reference.dcka(a, Y, Z) for a in (X, OTHER)], 1e-5)
+    assert np.isnan(scores.loc["a", "early", "head"])
+
+
+@pytest.fixture
+def compared(monkeypatch):
+    """One entry for each pair of factors that is really multiplied."""
+    calls, inner = [], stacks.inner
+
+    def counting(a, b):
+        jax.debug.callback(lambda: calls.append(1))
+        return inner(a, b)
+
+    monkeypatch.setattr(stacks, "inner", counting)
+    kernels.compare_tile.clear_cache()
+    jdsim.measures.steps.compare_stacks.clear_cache()
+    yield calls
+    kernels.compare_tile.clear_cache()
+    jdsim.measures.steps.compare_stacks.clear_cache()
+
+
+def test_each_unordered_pair_is_computed_once(compared):
+    layers = {"a": X, "b": Y, "c": OTHER, "d": X**2}
+    scores = sweep(layers, inputs=Z)
+    assert_close(scores, table(DCKA(), layers, layers), 1e-5)
+    np.testing.assert_array_equal(scores, scores.T)
+    assert len(compared) == 4 * 5 // 2
+
+
+def test_matching_layers_costs_those_pairs_alone(compared):
+    models = {step: {"a": X**step, "b": OTHER**step, "unmatched": Y} for step in (1, 2)}
+    final = OnDemand({"b": X, "a": OTHER, "extra": Y})
+    scores = sweep(models, final, inputs=Z, match="layer")
+    assert scores.dims == ("x_model", "layer")
+    wanted = [
+        [reference.dcka(m["a"], OTHER, Z), reference.dcka(m["b"], X, Z)] for m in models.values()
+    ]
+    assert_close(scores, wanted, 1e-5)
+    assert len(compared) == 4
+    assert "extra" not in final.reads
+    assert sweep(models, inputs=Z, match="layer").dims == ("x_model", "y_model", "layer")
+    assert sweep(LAYERS, LAYERS, inputs=Z, match="layer").dims == ("layer",)
+
+
+@pytest.mark.parametrize("lazy", [dict, OnDemand])
+def test_confounders_for_each_layer_and_each_model(lazy):
+    own = np.sin(Z)
+    models = {"m": {"a": X, "b": OTHER}, "n": {"a": OTHER, "b": X}}
+    inputs = lazy({"n": own, "m": {"b": X, "a": Z}})
+    scores = sweep(models, {"y": Y}, inputs=inputs, inputs_y=[DCKA().prepare_inputs(Z)])
+    sides = [[(X, Z), (OTHER, X)], [(OTHER, own), (X, own)]]
+    assert_close(scores[..., 0], [[reference.dcka(x, Y, z, Z) for x, z in m] for m in sides], 1e-5)
+
+
+def test_lazy_entries_are_read_once_and_dropped_even_when_tiled():
+    layers = {step: np.tanh(X + gaussian(60, 20, seed=step)) for step in range(30)}
+    lazy = OnDemand(layers)
+    budget = 1.05 * Plan(DCKA(), 2**20).needed_bytes(60, 20, 8, 4)
+    assert_close(sweep(lazy, inputs=Z, memory=budget), table(DCKA(), layers, layers), 1e-5)
+    assert lazy.reads == dict.fromkeys(layers, 1)
+    assert lazy.most_alive <= 1
+
+
+def test_a_model_on_demand_runs_for_its_names_and_then_once_for_all_layers():
+    models = OnDemand({name: {"a": X, "b": OTHER} for name in "mn"})
+    assert_close(sweep(models, {"y": Y}, inputs=Z).loc["n", "b"], reference.dcka(OTHER, Y, Z), 1e-5)
+    assert models.reads == {"m": 2, "n": 2}
+
+
+def test_an_open_npz(tmp_path):
+    np.savez_compressed(tmp_path / "layers.npz", **LAYERS)
+    with np.load(tmp_path / "layers.npz") as file:
+        assert_close(sweep(file, inputs=Z), table(DCKA(), LAYERS, LAYERS), 1e-5)
+
+
+def test_equal_shapes_share_one_compilation():
+    kernels.prepare_batch.clear_cache()
+    sweep({i: X + gaussian(60, 20, seed=i) for i in range(19)}, measure=CKA())
+    assert kernels.prepare_batch._cache_size() == 1
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [CKA(debiased=True), DCKA(), DCKA(kernel="rbf"), DRSA(distance="euclidean")],
+    ids=repr,
+)
+def test_wide_memory_maps_are_read_in_column_blocks(measure, tmp_path, monkeypatch):
+    def mapped(name, array):
+        np.save(tmp_path / name, array)
+        return np.load(tmp_path / f"{name}.npy", mmap_mode="r")
+
+    pixels = np.random.default_rng(0).integers(0, 256, (40, 30, 30, 3), np.uint8)
+    x, y, _ = networks(np.float32(pixels.reshape(40, -1)), 2500, 12)
+    x *= np.float32(1e-25) * np.linspace(1, 9, 2500, dtype=np.float32)
+    x[:, :700] = 0
+    widths, add_block = [], columns.add_block
+    monkeypatch.setattr(
+        columns, "add_block", lambda *a: widths.append(a[2].shape[1]) or add_block(*a)
+    )
+
+    xs, inputs = {"x": mapped("x", x)}, mapped("z", np.asfortranarray(pixels))
+    scores = sweep(xs, {"y": y}, inputs=inputs, measure=measure, memory="3MiB")
+    assert_close(scores, expected(measure, x, y, pixels), tolerance(measure))
+    assert sum(widths) == 2500 + 2700 * measure.deconfounded
+    assert max(widths) < 700
+
+
+@pytest.mark.parametrize(
+    ("measure", "n", "p", "p0"),
+    [
+        (CKA(), 3000, 200, 0),
+        (CKA(kernel="rbf"), 800, 50, 0),
+        (DCKA(), 3000, 300, 200),
+        (DCKA(), 2000, 64, 1500),
+        (DCKA(), 800, 64, 3000),
+        (DCKA(), 600, 900, 700),
+        (DCKA(method="polynomial"), 800, 64, 50),
+        (DCKA(psd=False), 3000, 300, 200),
+        (DRSA(distance="cosine"), 800, 900, 700),
+    ],
+    ids=repr,
+)
+def test_the_plan_bounds_what_the_compiler_allocates(measure, n, p, p0):
+    x, own = (jax.ShapeDtypeStruct((1, n, w), np.float32) if w else None for w in (p, p0))
+    mesh = Hosts(jax.devices()[:1]).mesh
+    used = kernels.prepare_batch.lower(measure, mesh, x, own, None).compile().memory_analysis()
+    total = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+    assert total <= 0.75 * Plan(measure, 2**34).needed_bytes(n, p, p0, 4) <= 6 * total
+
+
+def test_what_cannot_fit_is_refused_before_any_work(monkeypatch):
+    monkeypatch.setattr(kernels, "prepare_batch", None)
+    many = np.broadcast_to(np.float32(1), (500_000, 8))
+    with pytest.raises(ValueError, match=r"xs\['a'\].*500,000 rows.*GiB.*sample of the rows"):
+        sweep({"a": many}, measure=RSA())
+    wider = np.broadcast_to(np.float32(1), (500_000, 4000))
+    with pytest.raises(ValueError, match=r"xs\['b'\].*memory is 1 GiB.*stream"):
+        sweep({"a": many, "b": wider}, inputs=many, memory="1GiB")
+
+
+def test_one_warning_names_the_undefined_layers():
+    layers = {"good": X, "dead": 0 * X, "broken": np.where(X > 1, np.nan, X)}
+    with pytest.warns(RuntimeWarning, match=r"for xs\['dead'\], xs\['broken'\]\. ") as caught:
+        scores = sweep(layers, {"y": Y}, inputs=Z)
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_close(scores[0], reference.dcka(X, Y, Z), 1e-5)
+    assert np.isnan(scores[1:]).all()
+
+
+def test_progress_shows_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    sweep(LAYERS, inputs=Z)
+    shown = capsys.readouterr().err
+    assert "preparing" in shown
+    assert "0/6 [00:00<" in shown
+
+
+MISTAKES = {
+    r"xs is a list.*pairwise": lambda: sweep([X], inputs=Z),
+    "ys is empty": lambda: sweep(LAYERS, {}, inputs=Z),
+    r"inputs is None.*CKA\(\)": lambda: sweep(LAYERS),
+    r"has 60 rows but .*\['b'\] has 59": lambda: sweep({"a": X, "b": X[1:]}, measure=CKA()),
+    r"\['late'\] has 59": lambda: sweep(OnDemand({"a": X, "late": X[1:]}), measure=CKA()),
+    r"xs\['b'\] is a ndarray.*not a mix": lambda: sweep({"a": LAYERS, "b": X}, inputs=Z),
+    r"no confounder for xs\['block10'\]": lambda: sweep(LAYERS, inputs={"block2": Z}),
+    r"nearest to 'blok2' in ys are \['block2'": lambda: sweep(
+        {"blok2": X}, LAYERS, inputs=Z, match="layer"
+    ),
+    "match='name' is not known": lambda: sweep(LAYERS, inputs=Z, match="name"),
+    "memory='lots' is not a size": lambda: sweep(LAYERS, inputs=Z, memory="lots"),
+    "mesh is a list": lambda: sweep(LAYERS, inputs=Z, mesh=jax.devices()),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        MISTAKES[message]()
