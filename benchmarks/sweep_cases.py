@@ -87,9 +87,10 @@ def product_rate():
 
 def measure_growth(images):
     import jdsim
+    from jdsim.measures import steps
 
     xs, ys, inputs = layers(images)
-    few = statistics.median([phases(xs, ys, inputs=inputs)[0] for _ in range(4)][1:])
+    few = statistics.median([phases(xs, ys, inputs=inputs)[0] for _ in range(3)][1:])
     xs, ys, inputs = layers(images, copies=10)
     many, comparing = [phases(xs, ys, inputs=inputs) for _ in range(2)][-1]
     columns = sum(x.shape[1] for x in xs.values())
@@ -98,7 +99,14 @@ def measure_growth(images):
     small = [{name: x[:n] for name, x in side.items()} for side in (xs, ys)]
     measure = jdsim.RSA(correlation="pearson")
     _, dense = [phases(*small, measure=measure) for _ in range(2)][-1]
-    rates = 2 * N * columns**2 / comparing, n * (n - 1) * len(xs) ** 2 / dense
+    stacks = [steps.prepare_stack(measure, list(side.values()), None, None) for side in small]
+    resident = time_warm(lambda: steps.compare_stacks(measure, *stacks).block_until_ready(), 0)
+    operations = n * (n - 1) * len(xs) ** 2
+    rates = {
+        "dCKA factors, n = 3,000, in a sweep": 2 * N * columns**2 / comparing,
+        "RSA triangles, n = 1,000, once stacked": operations / resident.seconds,
+        "RSA triangles, n = 1,000, in a sweep": operations / dense,
+    }
     return few, many, rates, product_rate()
 
 
@@ -106,9 +114,7 @@ def growth(report):
     few, many, rates, peak = isolated(measure_growth, report.images)
     work = f"preparing 8×8, then 80×80 ({few:.1f} s, {many:.1f} s)"
     report.judge(work, many / few, "× the time", at_most=11)
-    for form, rate in zip(
-        ("dCKA factors, n = 3,000", "RSA triangles, n = 1,000"), rates, strict=True
-    ):
+    for form, rate in rates.items():
         work = f"comparing 80×80 {form} ({rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s)"
         report.judge(work, rate / peak, "× the product rate", at_least=0.5)
 

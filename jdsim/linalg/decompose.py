@@ -1,16 +1,17 @@
 """Eigendecompositions and orthonormal bases, arranged to run fast."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jdsim.linalg.guards import eps, redo_if
+from jdsim.linalg.guards import eps
 from jdsim.linalg.products import matmul, outer
 
 _ALIASING_STRIDE = 128
 _ALIASING_PAD = 16
-_MAX_GROWTH = 8
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
@@ -34,31 +35,28 @@ def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"
     return plain(a)
 
 
-def qr(
-    a: Float[Array, "n p"],
-) -> tuple[Float[Array, "n p"], Float[Array, "p p"], Float[Array, "p p"]]:
-    """The thin QR of a tall matrix, with Q left as a product: `a = (columns @ mix) @ r`.
+class Reflections(NamedTuple):
+    """The n×n orthogonal matrix I - V coupling⁻¹ Vᵀ, a product of k Householder reflections.
 
-    Two Cholesky passes cost far less than Householder's method, which takes over where `a` is
-    too near rank-deficient for them. A zero column of `a` may give a zero column of Q.
+    Forming it would double the cost of a QR, and JAX's `ormqr` states no precision on a TPU.
     """
-    identity = jnp.eye(a.shape[1], dtype=a.dtype)
-    first = ridged_root(outer(a.T))
-    columns = solve_triangular(first, a.T, lower=True).T
-    moments = outer(columns.T)
-    second = ridged_root(moments)
-    inverse = solve_triangular(second, identity, lower=True)
-    # The second pass multiplies its rounding by this, which is 1 for orthogonal columns.
-    lengths = jnp.diagonal(moments)
-    growth = jnp.sum(inverse**2, axis=0) * lengths
-    orthonormal = (growth <= _MAX_GROWTH) & ((lengths == 0) | (lengths > eps(a)))
 
-    def householder(_: object) -> tuple[Array, Array, Array]:
-        q, r = jnp.linalg.qr(a)
-        return q, identity, r
+    rows: Float[Array, "k n"]
+    coupling: Float[Array, "k k"]
 
-    result = columns, inverse.T, matmul(first, second).T
-    return redo_if(~orthonormal.all(), householder, result)
+    def apply(self, a: Float[Array, "n p"], *, transpose: bool = False) -> Float[Array, "n p"]:
+        weights = solve_triangular(self.coupling, matmul(self.rows, a), trans=int(transpose))
+        return a - matmul(weights.T, self.rows).T
+
+
+def qr(a: Float[Array, "n k"]) -> tuple[Reflections, Float[Array, "k k"]]:
+    n, k = a.shape
+    packed, factors = jnp.linalg.qr(a, mode="raw")
+    # A factor of 0 means that a column needed no reflection.
+    active = factors != 0
+    rows = jnp.where(active[:, None], jnp.triu(packed, 1) + jnp.eye(k, n, dtype=a.dtype), 0)
+    coupling = jnp.triu(outer(rows), 1) + jnp.diag(1 / jnp.where(active, factors, 1))
+    return Reflections(rows, coupling), jnp.tril(packed[:, :k]).T
 
 
 def ridged_root(moments: Float[Array, "p p"]) -> Float[Array, "p p"]:
@@ -69,7 +67,7 @@ def ridged_root(moments: Float[Array, "p p"]) -> Float[Array, "p p"]:
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         size = state[0]
-        return 4 * size, jax.lax.linalg.cholesky(moments + size * ridge, symmetrize_input=False)
+        return 4 * size, jax.lax.linalg.cholesky((moments + size * ridge).T, symmetrize_input=False)
 
     def failed(state: tuple[Array, Array]) -> Array:
         size, root = state

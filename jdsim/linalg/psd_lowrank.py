@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jdsim.linalg.decompose import eigh, qr, ridged_root
+from jdsim.linalg.decompose import Reflections, eigh, qr, ridged_root
 from jdsim.linalg.eigenpairs import (
     Eigenpairs,
     resolve_directly,
     resolve_iteratively,
     top_eigenpairs,
 )
-from jdsim.linalg.forms import Dense, Factor, Form, inner
+from jdsim.linalg.forms import Dense, Factor, Form, densify, inner
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
 from jdsim.linalg.products import dot, matmul, outer
 from jdsim.linalg.regression import slope
@@ -26,66 +26,77 @@ from jdsim.linalg.routes import worth_iterating
 
 
 class InputBasis(NamedTuple):
-    """Two orthonormal bases of Z: ZZᵀ is `moments` in `q @ mix`, and diagonal in `q @ rotation`.
+    """ZZᵀ is `moments` in the first k columns of `q`, and diagonal in those times `rotation`.
 
-    Wide inputs are diagonalised at once, in `q` itself. Under `jit`, the parts that no layer needs
-    are never computed.
+    Wide inputs have no `q` or `moments`, and `rotation` holds their eigenvectors. Under `jit`, the
+    parts that no layer needs are never computed.
     """
 
-    q: Float[Array, "n k"]
     spectrum: Float[Array, " k"]
-    rotation: Float[Array, "k k"] | None = None
-    moments: Float[Array, "k k"] | None = None
-    mix: Float[Array, "k k"] | None = None
+    rotation: Float[Array, "k k"]
+    q: Reflections | None
+    moments: Float[Array, "k k"] | None
 
 
 def input_basis(k0: Form) -> InputBasis:
     k0 = jax.lax.stop_gradient(k0)
-    if isinstance(k0, Dense):
-        spectrum, q = eigh(k0.matrix)
-        return InputBasis(q, jnp.maximum(spectrum, 0))
-    # Pixels are too ill-conditioned for the eigenvectors of ZᵀZ to give an orthonormal basis.
-    q, mix, r = qr(k0.left)
-    moments = outer(r)
-    spectrum, vectors = eigh(moments)
-    return InputBasis(q, jnp.maximum(spectrum, 0), matmul(mix, vectors), moments, mix)
+    q = moments = None
+    if isinstance(k0, Factor):
+        # Pixels are too ill-conditioned for a basis built from ZᵀZ to be orthonormal.
+        q, r = qr(k0.left)
+        moments = outer(r)
+    spectrum, rotation = eigh(densify(k0) if moments is None else moments)
+    return InputBasis(jnp.maximum(spectrum, 0), rotation, q, moments)
+
+
+class _Extension(NamedTuple):
+    """What X adds to tall inputs: `rest` in the last columns of `q`, with the basis rest root⁻ᵀ."""
+
+    q: Reflections
+    rest: Float[Array, "n-k p"]
+    root: Float[Array, "p p"]
 
 
 class _Frame(NamedTuple):
-    """The orthonormal columns [q @ rotation, rest root⁻ᵀ], which are applied but never formed."""
+    """m orthonormal columns that span Z and X, which are applied but never formed."""
 
-    q: Float[Array, "n k"]
     rotation: Float[Array, "k k"] | None
-    rest: Float[Array, "n p"] | None
-    root: Float[Array, "p p"] | None
+    extension: _Extension | None
 
     def lift(self, coordinates: Float[Array, "m j"]) -> Float[Array, "n j"]:
-        head, tail = jnp.split(coordinates, [self.q.shape[1]])
-        lifted = matmul(self.q, head if self.rotation is None else matmul(self.rotation, head))
-        if self.rest is None or self.root is None:
-            return lifted
-        return lifted + matmul(self.rest, solve_triangular(self.root, tail, lower=True, trans="T"))
+        added = 0 if self.extension is None else len(self.extension.root)
+        head, tail = jnp.split(coordinates, [len(coordinates) - added])
+        head = head if self.rotation is None else matmul(self.rotation, head)
+        if self.extension is None:
+            return head
+        q, rest, root = self.extension
+        tail = matmul(rest, solve_triangular(root, tail, lower=True, trans="T"))
+        return q.apply(jnp.vstack([head, tail]))
 
     def coordinates(self, a: Float[Array, "n j"]) -> Float[Array, "m j"]:
-        head = matmul(self.q.T, a)
-        head = head if self.rotation is None else matmul(self.rotation.T, head)
-        if self.rest is None or self.root is None:
-            return head
-        return jnp.vstack([head, solve_triangular(self.root, matmul(self.rest.T, a), lower=True)])
+        if self.extension is None:
+            return self.rotate(a)
+        q, rest, root = self.extension
+        head, tail = jnp.split(q.apply(a, transpose=True), [len(q.rows)])
+        tail = solve_triangular(root, matmul(rest.T, tail), lower=True)
+        return jnp.vstack([self.rotate(head), tail])
+
+    def rotate(self, head: Float[Array, "k j"]) -> Float[Array, "k j"]:
+        return head if self.rotation is None else matmul(self.rotation.T, head)
 
 
 def _express(
-    x: Float[Array, "n p"], q: Float[Array, "n k"], rotation: Float[Array, "k k"] | None
+    x: Float[Array, "n p"], q: Reflections | None, rotation: Float[Array, "k k"] | None
 ) -> tuple[_Frame, Float[Array, "m p"]]:
-    """A frame that spans Q and X, and X's coordinates W in it."""
-    frame = _Frame(q, rotation, None, None)
-    head = frame.coordinates(x)
-    if rotation is None:
-        return frame, head
+    """A frame, and X's coordinates W in it."""
+    if q is None:
+        frame = _Frame(rotation, None)
+        return frame, frame.rotate(x)
+    head, rest = jnp.split(q.apply(x, transpose=True), [len(q.rows)])
     # Moments are accurate enough here, unlike for Z: all of the rest survives the projection.
-    rest = x - frame.lift(head)
     root = ridged_root(outer(rest.T))
-    return _Frame(q, rotation, rest, root), jnp.vstack([head, root.T])
+    frame = _Frame(rotation, _Extension(q, rest, root))
+    return frame, jnp.vstack([frame.rotate(head), root.T])
 
 
 class _Solution(NamedTuple):
@@ -100,7 +111,7 @@ class _Solution(NamedTuple):
 def _solve(x: Float[Array, "n p"], basis: InputBasis) -> tuple[_Solution, Float[Array, ""]]:
     """The small problem solved, and ‖XXᵀ‖²."""
     (n, p), k = x.shape, len(basis.spectrum)
-    chex.assert_shape(basis.q, (n, k))
+    chex.assert_shape(basis.rotation, (k, k))
     extra = p if k < n else 0
     if worth_iterating(k + extra, p):
         frame, w = _express(x, basis.q, basis.rotation)
@@ -109,7 +120,7 @@ def _solve(x: Float[Array, "n p"], basis: InputBasis) -> tuple[_Solution, Float[
         d = jnp.pad(alpha * basis.spectrum, (0, extra))
         moments = outer(w.T)
         return _Solution(frame, w, d, top_eigenpairs(w, d)), dot(moments, moments)
-    frame, w = _express(x, basis.q, basis.mix)
+    frame, w = _express(x, basis.q, basis.rotation if basis.q is None else None)
     gram = outer(w)
     input_gram = jnp.diag(basis.spectrum) if basis.moments is None else basis.moments
     input_gram = jnp.pad(input_gram, (0, extra))
