@@ -3,7 +3,8 @@
 from jdsim import moments
 from jdsim.measures.base import Measure
 from jdsim.measures.blocks import deconfound, distances, gram, hsic, project_psd
-from jdsim.measures.cka import CKA, DCKA, cka, dcka
+from jdsim.measures.cka import CKA, cka
+from jdsim.measures.dcka import DCKA, dcka
 from jdsim.measures.loss import dcka_loss
 from jdsim.measures.pairwise import pairwise
 from jdsim.measures.rsa import DRSA, RSA, drsa, rsa

@@ -60,7 +60,7 @@ def test_a_huge_constant_column_changes_nothing(measure):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.uint8, bool, np.int64, ">f4"])
 @pytest.mark.parametrize("measure", [DCKA(), DRSA()], ids=repr)
 def test_dtypes(measure, dtype):
-    arrays = [(np.abs(a) * 50).clip(0, 255).astype(dtype) for a in triple()]
+    arrays = [(a * 50).clip(0, 255).astype(dtype) for a in triple()]
     copies = [a.copy() for a in arrays]
     assert measure(*arrays).dtype == np.float32
     assert_exact(measure, *arrays)

@@ -147,6 +147,19 @@ def test_a_model_on_demand_runs_for_its_names_and_then_once_for_all_layers():
     assert models.reads == {"m": 2, "n": 2}
 
 
+def test_a_model_on_demand_may_reuse_its_buffers():
+    buffer = np.empty_like(X)
+
+    class Reusing(OnDemand):
+        def __getitem__(self, key):
+            buffer[:] = self._values[key]
+            return {"layer": buffer}
+
+    layers = {"m": X, "n": OTHER}
+    scores = sweep(Reusing(layers), {"y": Y}, inputs=Z)
+    assert_close(scores[:, 0], table(DCKA(), layers, {"y": Y}), 1e-5)
+
+
 def test_an_open_npz(tmp_path):
     np.savez_compressed(tmp_path / "layers.npz", **LAYERS)
     with np.load(tmp_path / "layers.npz") as file:

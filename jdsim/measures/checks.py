@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -78,6 +78,25 @@ def inputs_alone(measure: Measure, inputs: Data, mask: Data) -> tuple[Confounder
     if checked is not None and not isinstance(checked, PreparedInputs):
         measure._check_size(checked, None)
     return _for_device(checked, "inputs", mask), mask
+
+
+def by_name(
+    inputs: Mapping | Sequence, inputs_name: str, side: str, names: list, needed: Iterable
+) -> Mapping:
+    """One confounder for each of a side's `names`, as a mapping with all that are `needed`."""
+    if isinstance(inputs, Sequence):
+        if len(inputs) != len(names):
+            raise ValueError(
+                f"{inputs_name} lists {len(inputs)} confounders, but {side} has {len(names)} "
+                "entries. Pass one for each, or one array for all."
+            )
+        return dict(zip(names, inputs, strict=True))
+    keys = list(inputs)  # `in` would make a lazy mapping compute the value
+    if missing := [name for name in needed if name not in keys]:
+        raise ValueError(
+            f"{inputs_name} has no confounder for {side}[{missing[0]!r}]. Its keys are {keys}."
+        )
+    return inputs
 
 
 def comparable(measure: Measure, **values: Prepared) -> None:

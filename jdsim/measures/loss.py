@@ -7,7 +7,8 @@ from jaxtyping import Array, Float
 from jdsim.linalg.routes import Method
 from jdsim.measures import checks, steps
 from jdsim.measures.arguments import DEFAULT_MAX_BYTES, Data, as_array
-from jdsim.measures.cka import DCKA, Kernel
+from jdsim.measures.cka import Kernel
+from jdsim.measures.dcka import DCKA
 
 
 def dcka_loss(

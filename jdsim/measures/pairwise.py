@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jdsim.measures import checks, steps
 from jdsim.measures.arguments import Data, as_array
 from jdsim.measures.base import Measure, check_measure
-from jdsim.measures.cka import DCKA
+from jdsim.measures.dcka import DCKA
 from jdsim.measures.prepared import Prepared
 
 T = TypeVar("T")
@@ -97,18 +97,7 @@ def _sides(name: str, many: Collection, inputs_name: str, inputs: Collection) ->
     if not isinstance(inputs, Mapping | Sequence):
         return [checks.Side(f"{name}[{k!r}]", x, inputs_name, inputs) for k, x in named.items()]
 
-    if isinstance(inputs, Sequence):
-        if len(inputs) != len(named):
-            raise ValueError(
-                f"{inputs_name} lists {len(inputs)} confounders, but {name} has {len(named)} "
-                "representations. Pass one for each, or one array for all."
-            )
-        inputs = dict(zip(named, inputs, strict=True))
-    if missing := [key for key in named if key not in inputs]:
-        raise ValueError(
-            f"{inputs_name} has no confounder for {name}[{missing[0]!r}]. "
-            f"Its keys are {list(inputs)}."
-        )
+    inputs = checks.by_name(inputs, inputs_name, name, list(named), named)
     return [
         checks.Side(f"{name}[{k!r}]", x, f"{inputs_name}[{k!r}]", inputs[k])
         for k, x in named.items()

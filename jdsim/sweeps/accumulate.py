@@ -27,7 +27,8 @@ from jdsim.measures.arguments import (
     working_dtype,
 )
 from jdsim.measures.base import Measure, check_measure
-from jdsim.measures.cka import CKA, DCKA
+from jdsim.measures.cka import CKA
+from jdsim.measures.dcka import DCKA
 from jdsim.sweeps.entries import Request, gather
 from jdsim.sweeps.moment_scores import Layout, scores
 from jdsim.sweeps.sources import stand_in

@@ -1,8 +1,9 @@
 """From the user's mappings to a flat list of representations, each with its confounder."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from jdsim.measures import checks
 from jdsim.measures.arguments import Data, check_choice
 from jdsim.measures.base import Measure
 from jdsim.sweeps.grid import Grid, Label
@@ -89,23 +90,11 @@ def _confounders(
     value = source.preview
     if not needed[0] or not isinstance(value, Mapping | Sequence):
         return dict.fromkeys(needed, source)
-    names: list[Hashable] = list(dict.fromkeys(label[0] for label in given))
-    if isinstance(value, Sequence):
-        if len(value) != len(names):
-            raise ValueError(
-                f"{source.name} lists {len(value)} confounders, but {side} has {len(names)} "
-                "entries. Pass one for each, or one array for all."
-            )
-        value = dict(zip(names, value, strict=True))
-    children = reader.children(source.name, value)
+    names, wanted = (list(dict.fromkeys(label[0] for label in ls)) for ls in (given, needed))
+    children = reader.children(source.name, checks.by_name(value, source.name, side, names, wanted))
 
     found: dict[Label, Source] = {}
-    for name in dict.fromkeys(label[0] for label in needed):
-        if name not in children:
-            raise ValueError(
-                f"{source.name} has no confounder for {side}[{name!r}]. "
-                f"Its keys are {list(children)}."
-            )
+    for name in wanted:
         given_below, needed_below = ([a[1:] for a in ls if a[0] == name] for ls in (given, needed))
         child = children[name]
         if needed_below[0] and child.is_opaque:

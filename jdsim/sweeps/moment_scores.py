@@ -16,7 +16,8 @@ from jdsim.linalg.guards import NOISE_ROUNDINGS, eps
 from jdsim.linalg.products import matmul
 from jdsim.measures import steps
 from jdsim.measures.base import Measure
-from jdsim.measures.cka import CKA, DCKA
+from jdsim.measures.cka import CKA
+from jdsim.measures.dcka import DCKA
 from jdsim.measures.prepared import Prepared
 from jdsim.sweeps.grid import Grid
 

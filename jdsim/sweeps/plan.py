@@ -11,7 +11,8 @@ from jdsim.linalg.forms import Dense
 from jdsim.linalg.stacks import BATCH_ELEMENTS
 from jdsim.measures.arguments import check_indexable, describe_bytes
 from jdsim.measures.base import Measure
-from jdsim.measures.cka import CKA, DCKA
+from jdsim.measures.cka import CKA
+from jdsim.measures.dcka import DCKA
 from jdsim.measures.prepared import Prepared
 
 _UNITS = {"": 1, "b": 1} | {

@@ -142,6 +142,9 @@ class Preparer:
         self._waiting[group][key] = item
         if len(self._waiting[group]) == self._batches[group] * lanes:
             self._prepare(group)
+        else:
+            # A lazy mapping may write its next value into the same buffer.
+            self._waiting[group][key] = jax.tree.map(lambda leaf: leaf.copy(), item)
         while (
             self._waiting
             and sum(map(self._bytes, self._waiting)) > self._plan.waiting_bytes * lanes

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from jdsim.measures.arguments import DEFAULT_MAX_BYTES, Checked, for_device
 from jdsim.measures.base import Measure
-from jdsim.measures.cka import DCKA
+from jdsim.measures.dcka import DCKA
 from jdsim.sweeps import accumulate
 from jdsim.sweeps.grid import attributes, warn_undefined
 from jdsim.sweeps.moment_scores import Layout, scores

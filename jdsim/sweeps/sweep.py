@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 
 from jdsim.measures.arguments import Data
 from jdsim.measures.base import Measure, check_measure
-from jdsim.measures.cka import DCKA
+from jdsim.measures.dcka import DCKA
 from jdsim.sweeps.entries import Request, gather
 from jdsim.sweeps.grid import warn_undefined
 from jdsim.sweeps.hosts import Hosts
