@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jdsim import CKA, DCKA, DRSA, RSA
@@ -17,7 +17,7 @@ from jdsim.linalg.column_sums import ColumnSum
 from jdsim.sweeps import kernels
 from jdsim.sweeps.hosts import AXIS
 
-TPU_POD = AbstractMesh((8,), (AXIS,))
+TPU_POD = AbstractMesh((8,), (AXIS,), (AxisType.Auto,))
 
 
 def run_together(*commands):
