@@ -96,7 +96,7 @@ def measure_growth(images):
     columns = sum(x.shape[1] for x in xs.values())
 
     n = 1000
-    small = [{name: x[:n] for name, x in side.items()} for side in (xs, ys)]
+    small = [{name: x[:n, :64] for name, x in side.items()} for side in (xs, ys)]
     measure = jdsim.RSA(correlation="pearson")
     _, dense = [phases(*small, measure=measure) for _ in range(2)][-1]
     stacks = [steps.prepare_stack(measure, list(side.values()), None, None) for side in small]
