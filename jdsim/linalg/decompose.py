@@ -1,6 +1,8 @@
 """Eigendecompositions and orthonormal bases, arranged to run fast."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +16,24 @@ _ALIASING_STRIDE = 128
 _ALIASING_PAD = 16
 
 
+def unbatched_on_cpu(factorize: Callable[..., Any], *arrays: Array) -> Any:
+    """`factorize(*arrays)`, which `vmap` turns into a loop on a CPU.
+
+    A batched LAPACK call holds one of XLA's threads while it waits for the others, so two at once
+    can wait for ever.
+    """
+    looped = jax.custom_batching.sequential_vmap(lambda *arrays: factorize(*arrays))
+    return jax.lax.platform_dependent(*arrays, cpu=looped, default=factorize)
+
+
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
     """Ascending eigenvalues and their vectors, of a symmetric matrix."""
 
     def plain(a: Float[Array, "n n"]) -> tuple[Array, Array]:
         # LAPACK wants columns, so passing the transpose saves making one.
-        vectors, values = jax.lax.linalg.eigh(a.T, symmetrize_input=False)
+        vectors, values = unbatched_on_cpu(
+            partial(jax.lax.linalg.eigh, symmetrize_input=False), a.T
+        )
         return values, vectors
 
     def padded(a: Float[Array, "n n"]) -> tuple[Array, Array]:
@@ -51,7 +65,7 @@ class Reflections(NamedTuple):
 
 def qr(a: Float[Array, "n k"]) -> tuple[Reflections, Float[Array, "k k"]]:
     n, k = a.shape
-    packed, factors = jnp.linalg.qr(a, mode="raw")
+    packed, factors = unbatched_on_cpu(partial(jnp.linalg.qr, mode="raw"), a)
     # A factor of 0 means that a column needed no reflection.
     active = factors != 0
     rows = jnp.where(active[:, None], jnp.triu(packed, 1) + jnp.eye(k, n, dtype=a.dtype), 0)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jdsim.linalg.decompose import eigh
+from jdsim.linalg.decompose import eigh, unbatched_on_cpu
 from jdsim.linalg.guards import divide_or_zero, eps, redo_if
 from jdsim.linalg.products import matmul, outer
 
@@ -38,7 +38,7 @@ def top_eigenpairs(w: Float[Array, "m p"], d: Float[Array, " m"]) -> Eigenpairs:
     floor = eps(w) * jnp.maximum(norm, eps(w))
 
     def rayleigh_ritz(span: Float[Array, "m k"]) -> tuple[Eigenpairs, Array, Bool[Array, ""]]:
-        q = jnp.linalg.qr(span)[0]
+        q = unbatched_on_cpu(jnp.linalg.qr, span)[0]
         reduced = outer(matmul(q.T, w)) - outer(q.T * jnp.sqrt(d))
         values, rotation = Eigenpairs(*eigh(reduced)).top(p)
         vectors = matmul(q, rotation)
