@@ -1,0 +1,1 @@
+"""How far a score can be trusted: diagnostics, intervals, tests and the paper's protocols."""
