@@ -1,5 +1,7 @@
 """How alike are two neural networks, beyond what their inputs explain? Deconfounded CKA and RSA."""
 
+from typing import TYPE_CHECKING, Any
+
 from jdsim import moments
 from jdsim.measures.base import Measure
 from jdsim.measures.blocks import deconfound, distances, gram, hsic, project_psd
@@ -7,10 +9,17 @@ from jdsim.measures.cka import CKA, cka
 from jdsim.measures.dcka import DCKA, dcka
 from jdsim.measures.loss import dcka_loss
 from jdsim.measures.pairwise import pairwise
+from jdsim.measures.regularizer import dcka_regularizer
 from jdsim.measures.rsa import DRSA, RSA, drsa, rsa
+from jdsim.stats.diagnostics import diagnose
+from jdsim.stats.intervals import interval
+from jdsim.stats.permutations import permutation_test
 from jdsim.sweeps.store import load_store
 from jdsim.sweeps.stream import stream
 from jdsim.sweeps.sweep import sweep
+
+if TYPE_CHECKING:
+    from jdsim.models.capture import capture
 
 __version__ = "0.1.0"
 
@@ -20,19 +29,33 @@ __all__ = [
     "DRSA",
     "RSA",
     "Measure",
+    "capture",
     "cka",
     "dcka",
     "dcka_loss",
+    "dcka_regularizer",
     "deconfound",
+    "diagnose",
     "distances",
     "drsa",
     "gram",
     "hsic",
+    "interval",
     "load_store",
     "moments",
     "pairwise",
+    "permutation_test",
     "project_psd",
     "rsa",
     "stream",
     "sweep",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Flax is loaded only for those who capture.
+    if name == "capture":
+        from jdsim.models.capture import capture
+
+        return capture
+    raise AttributeError(f"module 'jdsim' has no attribute {name!r}")

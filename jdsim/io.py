@@ -16,6 +16,7 @@ import safetensors
 import xarray
 
 from jdsim.sweeps.atomic import replacing
+from jdsim.sweeps.layer_folder import read_index
 from jdsim.sweeps.sources import Archive, Source, in_memory, npz_preview, stand_in
 
 __all__ = ["load", "save"]
@@ -39,7 +40,8 @@ def load(path: str | os.PathLike) -> Mapping:
 
     A `.npy` file is one layer, named after it, and is memory-mapped. A `.npz` or `.safetensors`
     file, or a folder of `.npy` files, is `{layer: array}`. A folder of those is
-    `{model: {layer: array}}`. Names keep a `.npz` file's order, and are in natural order elsewhere.
+    `{model: {layer: array}}`. Names keep the order of a `.npz` file or of a folder that `capture`
+    wrote, and are in natural order elsewhere.
     """
     path = Path(path)
     if not path.exists():
@@ -64,10 +66,11 @@ def _natural(name: str) -> list[str | int]:
 
 
 def _members(folder: Path) -> dict[str, Path]:
-    members: dict[str, Path] = {}
+    indexed = read_index(folder)
+    members, listed = dict(indexed), set(indexed.values())
     for path in folder.iterdir():
         is_data = path.is_dir() or path.suffix.lower() in (".npy", *_ARCHIVES)
-        if path.name.startswith((".", "__")) or not is_data:
+        if path.name.startswith((".", "__")) or not is_data or path in listed:
             continue
         name = path.name if path.is_dir() else path.stem
         if name in members:
@@ -82,7 +85,7 @@ def _members(folder: Path) -> dict[str, Path]:
         raise ValueError(
             f"{folder} mixes layers, as {layer.name}, with models, as {model.name}. Move one away."
         )
-    return {name: members[name] for name in sorted(members, key=_natural)}
+    return {name: members[name] for name in [*indexed, *sorted(members, key=_natural)]}
 
 
 def _load_model(path: Path) -> Archive:

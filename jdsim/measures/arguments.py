@@ -153,6 +153,12 @@ def check_positive(name: str, value: object) -> None:
         raise ValueError(f"{name} must be above 0, but is {value}.")
 
 
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"{name} must be a whole number, but is {value!r}.")
+    check_positive(name, value)
+
+
 def check_fits(what: str, rows: int, needed: float, max_bytes: float, instead: str) -> None:
     if needed > max_bytes:
         raise ValueError(

@@ -18,6 +18,7 @@ from jdsim.linalg.kernels import linear_gram, rbf_gram
 from jdsim.linalg.normalize import unit_scale, zero_unless_finite
 from jdsim.linalg.regression import residual
 from jdsim.linalg.routes import Method, project_dense
+from jdsim.linalg.sharding import on_automatic_axes
 from jdsim.measures.arguments import (
     DEFAULT_MAX_BYTES,
     Checked,
@@ -201,9 +202,4 @@ def _project_psd(m: Checked, rescale: bool, method: Method) -> Float[Array, "n n
             positive *= divide_or_zero(jnp.trace(a), jnp.trace(positive)) ** 2
         return jnp.where(finite, positive / scale, jnp.nan)
 
-    # Explicit axes would need a sharding for every product and transpose.
-    sharding = jax.typeof(m).sharding
-    if axes := sharding.mesh.explicit_axes:
-        with jax.sharding.use_abstract_mesh(sharding.mesh):
-            return jax.sharding.auto_axes(project, axes=axes, out_sharding=sharding)(m)
-    return project(m)
+    return on_automatic_axes(project, m, spec=jax.typeof(m).sharding.spec)

@@ -4,11 +4,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim.linalg.normalize import Flag
 from jdsim.linalg.routes import Method
+from jdsim.linalg.sharding import AxisName, gather_rows
 from jdsim.measures import checks, steps
-from jdsim.measures.arguments import DEFAULT_MAX_BYTES, Data, as_array
+from jdsim.measures.arguments import DEFAULT_MAX_BYTES, Data, as_array, for_device
+from jdsim.measures.base import Measure
 from jdsim.measures.cka import Kernel
 from jdsim.measures.dcka import DCKA
+from jdsim.measures.prepared import PreparedInputs
 
 
 def dcka_loss(
@@ -18,6 +22,7 @@ def dcka_loss(
     inputs_y: Data = None,
     *,
     target: float | Float[Array, ""] = 1.0,
+    axis_name: AxisName | None = None,
     kernel: Kernel = "linear",
     bandwidth: float = 1.0,
     psd: bool = True,
@@ -36,7 +41,10 @@ def dcka_loss(
     Args:
         target: 1 pulls the two together, 0 pushes them apart, and a value between holds them
             there (Cui et al. 2022, section 5). It may be traced.
-        x, y, inputs, inputs_y, and the other options: As for `dcka`, with the same cost.
+        axis_name: Inside `shard_map`, the mesh axis that the rows are split over. Every shard then
+            gets the whole batch's loss: `dcka_regularizer` shows how to reduce the gradients.
+            Sharded arrays under plain `jit` need nothing.
+        x, y, inputs, inputs_y: As for `dcka`, like the other options, and at the same cost.
 
     >>> x, teacher, inputs = jax.random.normal(jax.random.key(0), (3, 64, 8))
     >>> loss, gradient = jax.value_and_grad(dcka_loss)(x, teacher, inputs)
@@ -52,8 +60,30 @@ def dcka_loss(
         method=method,
         max_bytes=max_bytes,
     )
-    _check_target(target, measure._lowest_score)
+    x, y, inputs, inputs_y, mask = whole_batch(axis_name, x, y, inputs, inputs_y, mask)
     score, finite = steps.score_pair(measure, *checks.pair(measure, x, y, inputs, inputs_y, mask))
+    return distance_to_target(measure, score, finite, target)
+
+
+def whole_batch(axis_name: AxisName | None, *shards: Data) -> list[Data]:
+    """The rows of all shards. One array given twice stays one array."""
+
+    def gather(shard: Data) -> Data:
+        if axis_name is None or shard is None or isinstance(shard, PreparedInputs):
+            return shard
+        return gather_rows(
+            jnp.asarray(for_device(as_array(shard, "a shard"), "a shard")), axis_name
+        )
+
+    distinct = {id(shard): shard for shard in shards}
+    gathered = {key: gather(shard) for key, shard in distinct.items()}
+    return [gathered[id(shard)] for shard in shards]
+
+
+def distance_to_target(
+    measure: Measure, score: Float[Array, ""], finite: Flag, target: Data
+) -> Float[Array, ""]:
+    _check_target(target, measure._lowest_score)
     goal = jnp.asarray(target, score.dtype)
     undefined = jnp.isnan(score)
     gap = jnp.abs(jnp.where(undefined, 0, score) - goal)
@@ -66,4 +96,4 @@ def _check_target(target: Data, lowest: float) -> None:
     if value.ndim:
         raise ValueError(f"target has shape {value.shape}, but must be one number.")
     if not isinstance(value, jax.core.Tracer) and not lowest <= float(value) <= 1:
-        raise ValueError(f"target is {value}, but dCKA lies between {lowest:g} and 1.")
+        raise ValueError(f"target is {value}, but the score lies between {lowest:g} and 1.")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.forms import inner
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask
+from jdsim.linalg.sharding import on_automatic_axes
 from jdsim.linalg.stacks import inner_table, map_stack
 from jdsim.measures.arguments import Checked, as_matrix
 from jdsim.measures.prepared import Confounder, Prepared, PreparedInputs
@@ -20,7 +22,15 @@ from jdsim.measures.prepared import Confounder, Prepared, PreparedInputs
 if TYPE_CHECKING:
     from jdsim.measures.base import Measure
 
-compiled = partial(jax.jit, static_argnums=0)
+
+def compiled(step: Callable) -> Any:
+    """`jit` for a step whose first argument is the measure."""
+
+    @wraps(step)
+    def sharded(measure: Measure, *args: Any) -> Any:
+        return on_automatic_axes(partial(step, measure), *args)
+
+    return jax.jit(sharded, static_argnums=0)
 
 
 def _load(measure: Measure, x: Checked | ColumnSum, mask: Mask) -> tuple[Rows, Flag]:

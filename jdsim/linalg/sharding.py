@@ -1,0 +1,37 @@
+"""Let the mathematics run unchanged on arrays whose rows are spread over devices."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+from jaxtyping import Array, Shaped
+
+AxisName = Hashable | tuple[Hashable, ...]
+
+
+def on_automatic_axes(function: Callable, *args: Any, spec: PartitionSpec | None = None) -> Any:
+    """`function(*args)`, sharded by the compiler. Its results get `spec`, or are replicated.
+
+    Explicit axes would need a sharding to be given for every product and transpose.
+    """
+    arrays = (leaf for leaf in jax.tree.leaves(args) if isinstance(leaf, jax.Array))
+    meshes = (jax.typeof(array).sharding.mesh for array in arrays)
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+    if mesh is None:
+        return function(*args)
+    result = NamedSharding(mesh, PartitionSpec() if spec is None else spec)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(*args)
+
+
+def gather_rows(shard: Shaped[Array, "rows ..."], axis_name: AxisName) -> Shaped[Array, "n ..."]:
+    """Inside `shard_map`, the rows of all shards.
+
+    A sum, not an `all_gather`: its result is known to be equal on all shards, and its gradient
+    follows the same rule as that of a `pmean`, with or without `check_vma`.
+    """
+    is_own = jnp.arange(jax.lax.axis_size(axis_name)) == jax.lax.axis_index(axis_name)
+    spread = jnp.where(is_own.reshape(-1, *[1] * shard.ndim), shard, jnp.zeros((), shard.dtype))
+    return jax.lax.psum(spread, axis_name).reshape(-1, *shard.shape[1:]).astype(shard.dtype)

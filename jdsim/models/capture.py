@@ -1,0 +1,128 @@
+"""The layers of any model, as named arrays."""
+
+import os
+import sys
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import linen, nnx
+from tqdm.auto import tqdm
+
+from jdsim.measures.arguments import Data
+from jdsim.models import flax_pass
+from jdsim.models.batches import Batch, Pass, batches, check_alike, is_stream, join, to_host
+from jdsim.models.pooling import Pool, check_pool
+from jdsim.models.selection import as_selectors
+from jdsim.sweeps.layer_folder import write_layers
+
+
+def capture(
+    model: Any,
+    *args: Any,
+    layers: str | type | Iterable[str | type] | None = None,
+    pool: Pool = None,
+    pool_mask: Data = None,
+    model_kwargs: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    out: str | os.PathLike | None = None,
+    return_output: bool = False,
+    update_state: bool = False,
+    progress: bool = True,
+) -> Any:
+    """Run `model(*args)`, and return `{name: array}` for its layers in the order of execution.
+
+    A name is a module's dotted path. A module that runs several times, as under a scan, gives
+    `name#0`, `name#1`, and so on. A tuple or dict output gives `name:0` or `name:key`. Arrays
+    without one row per example are left out. The model stays as it was, and one in training mode
+    gets a warning. For Flax the pass is compiled, and works under `jit`, `grad` and `vmap`.
+
+    Args:
+        model: A Flax NNX module, a bound Linen module, or a PyTorch module.
+        *args: The model's arguments, or one iterator (or data loader) of batches. A batch is an
+            array, a tuple of arguments, or a dict of keyword arguments.
+        layers: Names, glob patterns or module types. By default, every module. A pattern does not
+            look inside what it has matched, so `"block*"` gives just the blocks.
+        pool: `"mean"` over positions or tokens, the `"first"` token, or a function of a module's
+            output. The first two leave a matrix as it is, and find the channels of torch outputs.
+        pool_mask: Which positions are not padding, of shape (n, tokens). With an iterator, a
+            function from a batch's arguments to that array.
+        model_kwargs: Keyword arguments for the model.
+        batch_size: Run this many rows at a time, and gather the layers in NumPy arrays. Every
+            array with as many rows as the first is cut up.
+        out: A folder to write the layers to, which come back as memory maps. It must be new,
+            empty, or an earlier capture, which is replaced once the new one is whole.
+        return_output: Return `(output, layers)`, both from the one pass.
+        update_state: Let the pass update batch statistics and dropout's random state, as a plain
+            call would, and without the warning. For a training step.
+        progress: Show a progress bar over batches if standard error is a terminal.
+
+    >>> from flax import nnx
+    >>> rngs = nnx.Rngs(0)
+    >>> model = nnx.Sequential(nnx.Conv(3, 8, (3, 3), rngs=rngs), nnx.Linear(8, 2, rngs=rngs))
+    >>> layers = capture(model, np.ones((10, 6, 6, 3)), pool="mean")
+    >>> {name: layer.shape for name, layer in layers.items()}
+    {'layers.0': (10, 8), 'layers.1': (10, 2)}
+    """
+    check_pool(pool, pool_mask is not None)
+    run = partial(
+        _runner(model),
+        model,
+        selectors=as_selectors(layers),
+        pool=pool,
+        return_output=return_output,
+        update_state=update_state,
+    )
+    is_batched = batch_size is not None or is_stream(args)
+    pending, rows = batches(Batch(args, dict(model_kwargs or {}), pool_mask), batch_size)
+    outputs, training = [], set()
+
+    def passes() -> Iterator[dict[str, Any]]:
+        quiet = None if progress and is_batched else True
+        shapes: dict[str, tuple] = {}
+        with tqdm(desc="capturing", total=rows, unit="row", disable=quiet, leave=False) as bar:
+            for batch in pending:
+                result = run(batch)
+                shapes = shapes or {name: a.shape[1:] for name, a in result.layers.items()}
+                check_alike(shapes, result.layers)
+                training.update(result.training)
+                outputs.append(to_host(result.output) if is_batched else result.output)
+                yield to_host(result.layers) if is_batched else result.layers
+                bar.update(batch.rows)
+        if not shapes:
+            raise ValueError("the iterator gave no batch. Has it been used up?")
+
+    captured = _gather(list(passes())) if out is None else write_layers(Path(out), passes())
+    if training and not update_state:
+        warnings.warn(
+            f"the model is in training mode, so {' and '.join(sorted(training))} will change the "
+            "scores. Put it in evaluation mode, or in a training step pass update_state=True.",
+            stacklevel=2,
+        )
+    if not return_output:
+        return captured
+    return jax.tree.map(join, *outputs) if outputs[1:] else outputs[0], captured
+
+
+def _runner(model: Any) -> Callable[..., Pass]:
+    if isinstance(model, nnx.Module | linen.Module):
+        return flax_pass.run
+    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+        from jdsim.models import torch_pass
+
+        return torch_pass.run
+    raise TypeError(
+        f"model is a {type(model).__name__}, but must be a Flax NNX module, a bound Linen module "
+        "or a PyTorch module."
+    )
+
+
+def _gather(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    if len(parts) == 1:
+        return parts[0]
+    # Popping frees a layer's pieces before the next is joined.
+    return OrderedDict((name, join(*(p.pop(name) for p in parts))) for name in list(parts[0]))

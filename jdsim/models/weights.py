@@ -1,0 +1,77 @@
+"""Fill NNX modules from a PyTorch checkpoint in safetensors, on the Hub or in a folder."""
+
+import os
+from pathlib import Path
+
+import jax.numpy as jnp
+import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
+import safetensors
+from flax import nnx
+
+Location = str | os.PathLike
+
+# For each kind of module, its variables and their names in PyTorch.
+_NAMES: dict[type, dict[str, str]] = {
+    nnx.Linear: {"kernel": "weight", "bias": "bias"},
+    nnx.Conv: {"kernel": "weight"},
+    nnx.Embed: {"embedding": "weight"},
+    nnx.LayerNorm: {"scale": "weight", "bias": "bias"},
+    nnx.BatchNorm: {
+        "scale": "weight",
+        "bias": "bias",
+        "mean": "running_mean",
+        "var": "running_var",
+    },
+}
+# PyTorch puts a kernel's outputs first, then its inputs, then its window.
+_FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
+
+
+def fetch(source: Location, file: str) -> Path:
+    """A file of a folder, or else of a model on the Hugging Face Hub."""
+    if Path(source).is_dir():
+        if not Path(source, file).is_file():
+            raise FileNotFoundError(f"{source} holds no {file}.")
+        return Path(source, file)
+    if not isinstance(source, str):
+        raise FileNotFoundError(f"{source} is not a folder.")
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(source, file))
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(
+            f"{source!r} is not a folder, and the Hugging Face Hub gave no {file} for it: {error}"
+        ) from error
+
+
+class Checkpoint:
+    def __init__(self, source: Location) -> None:
+        self.path = fetch(source, "model.safetensors")
+        try:
+            self._file = safetensors.safe_open(self.path, "np")
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"{self.path} is cut off, or is not safetensors: {error}") from None
+        self.unread = set(self._file.keys())
+        self._names = frozenset(self.unread)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._names:
+            raise ValueError(f"{self.path} has no tensor {name!r}.")
+        return tuple(self._file.get_slice(name).get_shape())
+
+    def fill(self, module: nnx.Module, prefix: str) -> None:
+        """Set the variables of one of Flax's own modules from the tensors under `prefix`."""
+        for attribute, suffix in _NAMES[type(module)].items():
+            variable, name = getattr(module, attribute), f"{prefix}.{suffix}"
+            shape = variable.get_value().shape
+            axes = _FROM_TORCH[len(shape)] if attribute == "kernel" else range(len(shape))
+            wanted = tuple(size for _, size in sorted(zip(axes, shape, strict=True)))
+            if self.shape(name) != wanted:
+                raise ValueError(
+                    f"{name!r} in {self.path} has shape {self.shape(name)}, but the model needs "
+                    f"{wanted}."
+                )
+            tensor = self._file.get_tensor(name).transpose(*axes)
+            variable.set_value(jnp.asarray(tensor, jnp.float32))
+            self.unread.discard(name)
