@@ -22,12 +22,25 @@ else:
 import numpy as np
 import pytest
 import reference
-from cases import assert_close, expected, gaussian, networks, tolerance, triple
+from cases import ROUTES, assert_close, expected, gaussian, networks, tolerance, triple
+from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from test_sweep import OnDemand
 
-from jdsim import CKA, DCKA, DRSA, load_store, moments, project_psd, sweep
+from jdsim import (
+    CKA,
+    DCKA,
+    DRSA,
+    capture,
+    dcka_loss,
+    dcka_regularizer,
+    load_store,
+    moments,
+    pairwise,
+    project_psd,
+    sweep,
+)
 from jdsim.linalg.column_sums import ColumnSum
 from jdsim.measures import steps
 from jdsim.sweeps import columns, kernels
@@ -37,6 +50,7 @@ from jdsim.sweeps.plan import Plan
 
 X, Y, Z = triple()
 LAYERS = {i: networks(Z, p, seed=i)[0] for i, p in enumerate([20, 20, 70, 20, 20, 20, 70])}
+KEPT = np.arange(len(Z)) < 53
 MESH = Hosts(jax.devices()).mesh
 
 
@@ -146,6 +160,70 @@ def moments_across_devices():
     states = jax.device_get(summarize(X, Y, Z))
     total, _ = jax.lax.scan(lambda a, b: (moments.merge(a, b), None), empty, states)
     assert_close(moments.finalize(total), reference.dcka(X, Y, Z), 1e-5)
+
+
+class Student(nnx.Module):
+    def __init__(self):
+        self.hidden = nnx.Linear(8, 20, rngs=nnx.Rngs(0))
+        self.act = nnx.PReLU()
+
+    def __call__(self, z):
+        return self.act(self.hidden(z))
+
+
+def training_loss(model, y, z, mask, axis_name=None, method="auto"):
+    output, layers = capture(model, z, layers="act", return_output=True)
+    options = {"mask": mask, "axis_name": axis_name, "measure": DCKA(method=method)}
+    task = (output**2).mean()
+    task = jax.lax.pmean(task, axis_name) if axis_name else task
+    return task + dcka_regularizer(layers, {"act": y}, z, **options)[0]
+
+
+def assert_whole_batch(model, value, gradients):
+    """Against the float64 loss, and its central difference along a random direction."""
+
+    def loss(kernel):
+        h = Z @ kernel
+        h = np.where(h > 0, h, 0.01 * h)
+        return (h**2).mean() + 1 - reference.dcka(h[KEPT], Y[KEPT], Z[KEPT])
+
+    kernel = np.asarray(model.hidden.kernel[...], np.float64)
+    step = 1e-6 * gaussian(8, 20, seed=5).astype(np.float64)
+    assert_close(value, loss(kernel), 2e-5)
+    change = (loss(kernel + step) - loss(kernel - step)) / 2
+    assert_close(np.vdot(np.asarray(gradients.hidden.kernel[...]), step) / change, 1, 2e-3)
+
+
+def sharded_batch():
+    model = Student()
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        mesh = jax.make_mesh((4,), ("data",), (kind,))
+        x, y, z, mask = jax.device_put((X, Y, Z, KEPT), NamedSharding(mesh, P("data")))
+        assert_close(DCKA()(x, Y, z), reference.dcka(X, Y, Z), 1e-5)
+        with jax.set_mesh(mesh):
+            assert_whole_batch(
+                model, *jax.jit(jax.value_and_grad(training_loss))(model, y, z, mask)
+            )
+            assert_close(pairwise([x], [y], inputs=z), [[reference.dcka(X, Y, Z)]], 1e-5)
+            assert_close(DRSA()(x, y, z), reference.drsa(X, Y, Z), 1e-4)
+
+
+def inside_shard_map():
+    model, mesh = Student(), jax.make_mesh((2, 2), ("a", "b"))
+    axes, rows = ("a", "b"), P(("a", "b"))
+    with jax.set_mesh(mesh):
+        x, y, z, mask = jax.device_put((X, Y, Z, KEPT), NamedSharding(mesh, rows))
+        for method, check in [*((route, True) for route in ROUTES), ("auto", False)]:
+
+            def step(model, *batch, method=method):
+                value, gradients = jax.value_and_grad(training_loss)(model, *batch, axes, method)
+                return value, jax.lax.pmean(gradients, axes)
+
+            specs = {"in_specs": (P(), rows, rows, rows), "out_specs": P(), "check_vma": check}
+            assert_whole_batch(model, *jax.jit(jax.shard_map(step, **specs))(model, y, z, mask))
+
+        each = jax.shard_map(lambda *a: dcka_loss(*a, axis_name=axes)[None], out_specs=rows)
+        assert_close(jax.jit(each)(x, y, z), [1 - reference.dcka(X, Y, Z)] * 4, 1e-5)
 
 
 def two_hosts():

@@ -33,7 +33,16 @@ def run_together(*commands):
 
 
 @pytest.mark.parametrize(
-    "check", ["spread", "memory_falls", "split_matrix", "split_sweep", "moments_across_devices"]
+    "check",
+    [
+        "spread",
+        "memory_falls",
+        "split_matrix",
+        "split_sweep",
+        "moments_across_devices",
+        "sharded_batch",
+        "inside_shard_map",
+    ],
 )
 def test_four_devices(check):
     run_together([check])

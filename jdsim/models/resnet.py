@@ -1,7 +1,7 @@
 """ResNet-18 and ResNet-50 (He et al. 2016), laid out as timm's and torchvision's are."""
 
 import itertools
-from typing import Literal
+from typing import Literal, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,9 +33,37 @@ def standardize(images: UInt8[np.ndarray, "n h w 3"]) -> Float[np.ndarray, "n h 
     return (pixels.astype(np.float32) / 255 - _IMAGENET_MEAN) / _IMAGENET_STD  # type: ignore[return-value]
 
 
+class _Conv(nnx.Conv):
+    def __call__(self, x: Maps) -> Maps:  # type: ignore[override]
+        """XLA on a CPU is 20 to 100 times slower on maps smaller than the window than this product.
+
+        32×32 images have shrunk that far by the third stage.
+        """
+        kernel, stride = self.kernel[...], cast(int, self.strides)
+        if x.ndim != 4 or max(x.shape[1:3]) >= len(kernel):
+            return super().__call__(x)
+        half = len(kernel) // 2
+        padded = jnp.pad(x, ((0, 0), (half, half), (half, half), (0, 0)))
+        # The offsets at which some window meets the map, and not just its padding.
+        rows, columns = (
+            range(max(0, half - (size - 1) // stride * stride), min(len(kernel), half + size))
+            for size in x.shape[1:3]
+        )
+        height, width = x.shape[1:3]
+        views = [
+            padded[:, i : i + height : stride, j : j + width : stride]
+            for i in rows
+            for j in columns
+        ]
+        patches = jnp.concatenate(views, -1)
+        taps = kernel[rows.start : rows.stop, columns.start : columns.stop]
+        product = patches.reshape(-1, patches.shape[-1]) @ taps.reshape(-1, taps.shape[-1])
+        return product.reshape(*patches.shape[:3], -1)
+
+
 class ConvNorm(nnx.Module):
     def __init__(self, inputs: int, outputs: int, size: int, stride: int, rngs: nnx.Rngs) -> None:
-        self.conv = nnx.Conv(
+        self.conv = _Conv(
             inputs,
             outputs,
             (size, size),

@@ -62,7 +62,8 @@ class Checkpoint:
 
     def fill(self, module: nnx.Module, prefix: str) -> None:
         """Set the variables of one of Flax's own modules from the tensors under `prefix`."""
-        for attribute, suffix in _NAMES[type(module)].items():
+        names = next(names for kind, names in _NAMES.items() if isinstance(module, kind))
+        for attribute, suffix in names.items():
             variable, name = getattr(module, attribute), f"{prefix}.{suffix}"
             shape = variable.get_value().shape
             axes = _FROM_TORCH[len(shape)] if attribute == "kernel" else range(len(shape))

@@ -1,0 +1,79 @@
+"""The published weights against their PyTorch originals. `make test-published` downloads them."""
+
+import jax
+import numpy as np
+import pytest
+from cases import assert_close
+from sklearn.datasets import load_sample_images
+
+from jdsim import CKA, capture, models, sweep
+
+pytestmark = pytest.mark.published
+
+SENTENCES = [
+    "A man is playing a guitar on the stairs.",
+    "Una mujer corta una cebolla.",
+    "Zażółć gęślą jaźń, zanim zacznie padać!",
+    "Кошка спит.",
+    "两只狗在雪地里奔跑。",
+]
+
+
+@pytest.fixture(autouse=True)
+def _full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def assert_agrees(name, ours, theirs):
+    error = abs(np.asarray(ours) - theirs).max() / abs(theirs).max()
+    assert error <= 1e-4, name
+    return error
+
+
+@pytest.mark.parametrize("side", [32, 224])
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "timm/resnet50.a1_in1k"])
+def test_resnet(name, side):
+    import timm
+
+    photos = np.stack(load_sample_images().images)
+    images = models.standardize(
+        np.vstack([photos[:, i : i + side, i : i + side] for i in (99, 199)])
+    )
+    original = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
+    theirs = capture(original, images.transpose(0, 3, 1, 2), layers=["conv1", "layer?.*", "fc"])
+    ours = capture(models.ResNet.pretrained(name), images, layers=["stem.conv", "block*", "head"])
+    errors = [
+        assert_agrees(layer, a, np.moveaxis(b, 1, -1))
+        for (layer, a), b in zip(ours.items(), theirs.values(), strict=True)
+    ]
+    print(f"{name} at {side}: {max(errors):.1e}")
+    assert_close(np.diag(sweep(ours, theirs, measure=CKA())), 1, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["FacebookAI/xlm-roberta-base", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"],
+)
+def test_encoder(name):
+    import torch
+    import transformers
+
+    ids, mask = models.Tokenizer.pretrained(name)(SENTENCES)
+    encoded = transformers.AutoTokenizer.from_pretrained(name)(
+        SENTENCES, padding=True, return_tensors="pt"
+    )
+    assert ids.tolist() == encoded["input_ids"].tolist()
+    original = transformers.AutoModel.from_pretrained(name)
+    with torch.no_grad():
+        theirs = original(**encoded, output_hidden_states=True).hidden_states
+    ours = capture(models.Encoder.pretrained(name), ids, mask, layers=["embeddings", "layer*"])
+    errors = [
+        assert_agrees(layer, a[mask], b.numpy()[mask])
+        for (layer, a), b in zip(ours.items(), theirs, strict=True)
+    ]
+    print(f"{name}: {max(errors):.1e}")
+
+    options = {"pool": "mean", "pool_mask": mask, "model_kwargs": encoded}
+    pooled = capture(original, layers="encoder.layer.*", **options)["encoder.layer.11"]
+    assert_agrees("mean", pooled, np.mean(theirs[-1].numpy(), 1, where=mask[..., None]))
