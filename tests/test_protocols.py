@@ -1,7 +1,5 @@
 """The paper's four evaluations, on cases small enough to work out on paper."""
 
-import doctest
-
 import jax
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ import xarray
 from numpy import nan
 from numpy.testing import assert_allclose
 
-from jdsim.stats import protocols
 from jdsim.stats.protocols import (
     consistency,
     detection,
@@ -25,15 +22,6 @@ KEY = jax.random.key(0)
 
 def labelled(values, **coords):
     return xarray.DataArray(np.array(values), coords, list(coords), name="DCKA", attrs={"n": 9})
-
-
-@pytest.mark.parametrize("name", protocols.__all__)
-def test_docstring(name):
-    names = {"jax": jax, **vars(protocols)}
-    test = doctest.DocTestParser().get_doctest(names[name].__doc__, names, name, None, 0)
-    results = doctest.DocTestRunner().run(test)
-    assert results.attempted
-    assert not results.failed
 
 
 def test_detection():
@@ -180,7 +168,7 @@ ROWS = np.ones((20, 3))
         (lambda: domain_similarity(ROWS, ROWS.T, key=KEY), "the same features"),
         (lambda: domain_similarity(ROWS, ROWS[:9], key=KEY), "at least 10 rows"),
         (lambda: domain_similarity(ROWS, ROWS, key=0), "jax.random.key"),
-        (lambda: domain_similarity(ROWS, ROWS, key=KEY, steps=0), "steps is 0"),
+        (lambda: domain_similarity(ROWS, ROWS, key=KEY, steps=0), "steps must be above 0"),
     ],
 )
 def test_errors(call, message):

@@ -1,11 +1,12 @@
 """The `Measure` protocol: prepare each representation once, then compare any two."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, NamedTuple
 
-from jaxtyping import Array, Bool, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.forms import Form
@@ -22,6 +23,9 @@ from jdsim.measures.arguments import (
     working_dtype,
 )
 from jdsim.measures.prepared import Confounder, Prepared, PreparedInputs
+
+Indices = Int[Array | np.ndarray, " rows"]
+Permuter = Callable[[Indices], Form]
 
 
 class Embedding(NamedTuple):
@@ -97,6 +101,19 @@ class Measure(ABC):
     def _sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
         """A block's term of the sum that `_embed` can take in place of wide data."""
         raise TypeError(f"{self} needs all columns at once.")
+
+    def _take_rows(self, x: Any, rows: Indices) -> Any:
+        """The data of those examples alone, from an array or a sum over its columns."""
+        if isinstance(x, ColumnSum):
+            return replace(x, matrix=x.matrix[rows][:, rows])
+        return x[rows[:, None], rows] if self._precomputed else x[rows]
+
+    def _permuter(self, form: Form, n: int) -> Permuter | None:
+        """A short cut from a prepared form to that of the same rows in another order, if any.
+
+        A deconfounded measure has none: the confounder would be reordered with the rows.
+        """
+        return None
 
     @property
     def _sums_over_columns(self) -> bool:

@@ -1,9 +1,10 @@
 """Centred kernel alignment, and the kernel options that dCKA shares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -21,7 +22,7 @@ from jdsim.measures.arguments import (
     check_flags,
     check_positive,
 )
-from jdsim.measures.base import Embedding, Measure
+from jdsim.measures.base import Embedding, Indices, Measure, Permuter
 
 KernelName = Literal["linear", "rbf", "precomputed"]
 Kernel = KernelName | Callable[[Float[Array, "n p"]], Float[Array, "n n"]]
@@ -74,6 +75,15 @@ class KernelMeasure(Measure):
     def _sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
         return (sum_gram if self.kernel == "linear" else sum_squared_distances)(block, mask)
 
+    def _take_rows(self, x: Any, rows: Indices) -> Any:
+        taken = super()._take_rows(x, rows)
+        if self.kernel != "linear" or not isinstance(taken, ColumnSum):
+            return taken
+        # Fewer rows have another mean. If they are all equal, centring leaves only rounding.
+        centered = double_center(taken.matrix)
+        usable = above_noise(squared_norm(Dense(centered)), squared_norm(Dense(taken.matrix)))
+        return replace(taken, matrix=jnp.where(usable, centered, 0))
+
     @property
     def _sums_over_columns(self) -> bool:
         return self.kernel in ("linear", "rbf")
@@ -125,6 +135,11 @@ class CKA(KernelMeasure):
         centered = self._center(k, mask)
         size = squared_norm(centered)
         return Embedding(centered, size, above_noise(size, squared_norm(k)), finite)
+
+    def _permuter(self, form: Form, n: int) -> Permuter:
+        if isinstance(form, Dense):
+            return lambda order: Dense(form.matrix[order][:, order])
+        return lambda order: jax.tree.map(lambda leaf: leaf[order], form)
 
     @property
     def _min_rows(self) -> int:

@@ -99,14 +99,21 @@ class DCKA(KernelMeasure):
         """The centred residual, and the squared norm of `k`."""
         source = squared_norm(Dense(k))
         if self.debiased:
-            centered, centered0 = (densify(u_center(Dense(a), mask)) for a in (k, k0))
-            usable = above_noise(squared_norm(Dense(centered0)), squared_norm(Dense(k0)))
-            return Dense(residual(centered, jnp.where(usable, centered0, 0))), source
+            return Dense(residual(*self._u_centered(k, k0, mask))), source
         linear = self.kernel == "linear"
         rest = residual(k, k0, intercept=self.intercept and not linear, mask=mask)
-        if self.psd:
-            rest = project_dense(rest, self.method, rank=min(p, len(k)) if linear else len(k))
-        return self._center(Dense(rest), mask), source
+        return self._center(Dense(self._project(rest, p)), mask), source
+
+    def _u_centered(
+        self, k: Float[Array, "n n"], k0: Float[Array, "n n"], mask: Mask
+    ) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
+        centered, centered0 = (densify(u_center(Dense(a), mask)) for a in (k, k0))
+        usable = above_noise(squared_norm(Dense(centered0)), squared_norm(Dense(k0)))
+        return centered, jnp.where(usable, centered0, 0)
+
+    def _project(self, rest: Float[Array, "n n"], p: int) -> Float[Array, "n n"]:
+        rank = min(p, len(rest)) if self.kernel == "linear" else len(rest)
+        return project_dense(rest, self.method, rank) if self.psd else rest
 
     def _stays_factored(self, n: int, p: int, p0: int) -> bool:
         return self.kernel == "linear" and stays_factored(self.method, n, p, p0, psd=self.psd)

@@ -1,14 +1,15 @@
 """Representational similarity analysis, plain and deconfounded."""
 
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.column_sums import ColumnSum, Rows, sum_squared_distances
 from jdsim.linalg.distances import angular_distances, fold_triangle, squared_distances
-from jdsim.linalg.forms import Dense
+from jdsim.linalg.forms import Dense, Form, densify
 from jdsim.linalg.guards import above_noise, sqrt_or_zero
 from jdsim.linalg.normalize import Mask, rescale
 from jdsim.linalg.products import dot
@@ -20,7 +21,7 @@ from jdsim.measures.arguments import (
     check_choice,
     check_flags,
 )
-from jdsim.measures.base import Embedding, Measure
+from jdsim.measures.base import Embedding, Indices, Measure, Permuter
 
 Distance = Literal["sqeuclidean", "euclidean", "cosine", "correlation", "precomputed"]
 Correlation = Literal["spearman", "pearson"]
@@ -37,6 +38,12 @@ def scaled_distances(
     squared, scale = (x.matrix, x.scale) if isinstance(x, ColumnSum) else squared_distances(x)
     matrix = sqrt_or_zero(squared) if distance == "euclidean" else squared
     return matrix, scale, jnp.ones(len(matrix), bool)
+
+
+def unfold_triangle(folded: Float[Array, "i j"], n: int) -> Float[Array, "n n"]:
+    """The strict upper triangle that `fold_triangle` took, with zeros elsewhere."""
+    square = jax.ShapeDtypeStruct((n, n), folded.dtype)
+    return jax.linear_transpose(fold_triangle, square)(folded)[0]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -74,6 +81,12 @@ class _DistanceMeasure(Measure):
     def _sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
         return sum_squared_distances(block, mask)
 
+    def _take_rows(self, x: Any, rows: Indices) -> Any:
+        if not self._precomputed:
+            return super()._take_rows(x, rows)
+        # Only the upper triangle need hold distances.
+        return x[rows[:, None].clip(max=rows), rows[:, None].clip(min=rows)]
+
     @property
     def _sums_over_columns(self) -> bool:
         return self.distance in ("sqeuclidean", "euclidean")
@@ -100,6 +113,11 @@ class RSA(_DistanceMeasure):
     def _embed(self, x: Rows, confounder: None, mask: Mask) -> Embedding:
         distances, usable = self._triangle(x)
         return self._standardize(distances, distances, usable)
+
+    def _permuter(self, form: Form, n: int) -> Permuter:
+        upper = unfold_triangle(densify(form), n)
+        matrix = upper + upper.T
+        return lambda order: Dense(fold_triangle(matrix[order][:, order]))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

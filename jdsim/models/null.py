@@ -13,13 +13,13 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import trange
 
-from jdsim.measures.arguments import Data
+from jdsim.measures.arguments import Data, check_count
 from jdsim.measures.base import Measure, check_measure
 from jdsim.measures.dcka import DCKA
 from jdsim.models.batches import is_stream
 from jdsim.models.capture import capture
 from jdsim.stats.loading import MAX_CHUNK_BYTES
-from jdsim.sweeps.draws import as_key, check_count
+from jdsim.sweeps.draws import as_key
 from jdsim.sweeps.plan import parse_memory
 from jdsim.sweeps.sweep import sweep
 
@@ -66,7 +66,7 @@ def random_network_scores(
     >>> rngs = nnx.Rngs(0)
     >>> model = nnx.Sequential(nnx.Linear(8, 16, rngs=rngs), nnx.relu, nnx.Linear(16, 4, rngs=rngs))
     >>> x = jax.random.normal(jax.random.key(0), (50, 8))
-    >>> null = models.random_network_scores(
+    >>> null = random_network_scores(
     ...     model, x, randomize=models.reinitialize, key=jax.random.key(1), inputs=x, pairs=19
     ... )
     >>> dict(null.sizes)
@@ -76,7 +76,7 @@ def random_network_scores(
 
     key = as_key(key)
     check_measure(measure)
-    check_count("pairs", pairs, 1)
+    check_count("pairs", pairs)
     if unknown := options.keys() - {"layers", "pool", "pool_mask", "model_kwargs", "batch_size"}:
         raise TypeError(f"random_network_scores has no option {min(unknown)!r}.")
     if is_stream(args):

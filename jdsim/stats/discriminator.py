@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.normalize import center, rescale
 from jdsim.linalg.products import matmul
-from jdsim.measures.arguments import Data, as_matrix, as_rows, for_device, width
-from jdsim.stats.arguments import as_key, check_count
+from jdsim.measures.arguments import Data, as_matrix, as_rows, check_count, for_device, width
+from jdsim.sweeps.draws import as_key
 
 _FOLDS = 5
 _MIN_ROWS = 2 * _FOLDS
@@ -48,7 +48,7 @@ def domain_similarity(
     0.0
     """
     keys = jax.random.split(as_key(key))
-    check_count("steps", steps, 1)
+    check_count("steps", steps)
     domains = {"source": as_rows(source, "source"), "target": as_rows(target, "target")}
     if width(domains["source"]) != width(domains["target"]):
         raise ValueError(
@@ -63,13 +63,13 @@ def domain_similarity(
         as_matrix(for_device(data[np.asarray(jax.random.permutation(key, len(data))[:rows])], name))
         for key, (name, data) in zip(keys, domains.items(), strict=True)
     ]
-    margins = np.asarray(_held_out_margins(jnp.vstack(samples), steps), np.float64)
-    losses = np.asarray(_loss(jnp.asarray(margins)), np.float64)
+    margins = _held_out_margins(jnp.vstack(samples), steps)
+    losses = np.asarray(_loss(margins), np.float64)
     return xarray.Dataset(
         {
             "cross_entropy": losses.mean(),
             "standard_error": losses.std(ddof=1) / np.sqrt(len(losses)),
-            "accuracy": np.heaviside(margins, 0.5).mean(),
+            "accuracy": np.heaviside(margins, 0.5).mean(dtype=np.float64),
         }
     )
 

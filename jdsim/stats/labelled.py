@@ -5,7 +5,13 @@ from collections.abc import Hashable
 import numpy as np
 import xarray
 
-PAIR = "pair"
+# Not "pair", which the scores that meet these may have as a dim of their own.
+PAIR = "_pair"
+
+_ADVICE: dict[Hashable, str] = {
+    "layer": "Sweep with match='layer'.",
+    "resample": "Sweep with resamples= and key=.",
+}
 
 
 def require_dims(values: xarray.DataArray, name: str, *dims: Hashable) -> xarray.DataArray:
@@ -17,10 +23,15 @@ def require_dims(values: xarray.DataArray, name: str, *dims: Hashable) -> xarray
         )
     for dim in dims:
         if dim not in values.dims:
-            advice = "Sweep with match='layer'." if dim == "layer" else "Rename or concatenate."
+            advice = _ADVICE.get(dim, "Rename or concatenate.")
             raise ValueError(f"{name} needs the dim {dim!r}, but has {values.dims}. {advice}")
         if not values.get_index(dim).is_unique:
             raise ValueError(f"{name} repeats a label along {dim!r}: {labels(values, dim)}.")
+    if "resample" in values.dims and "resample" not in dims:
+        raise ValueError(
+            f"{name} holds half-samples, which would count as cases of their own. "
+            "Take the scores of all rows with .sel(resample=0)."
+        )
     return values.astype(np.float64)
 
 

@@ -37,17 +37,20 @@ class Run:
         store: str | os.PathLike | None,
         scratch: Path,
         progress: bool,
+        *,
+        keeps_prepared: bool = True,
     ) -> None:
         self._request, self._placement, self._hosts = request, placement, placement.hosts
         self._quiet = None if progress and self._hosts.rank == 0 else True
         self._store = None if store is None else Store(store)
         plan, folder = placement.plan, scratch
-        if self._store:
+        lasting = keeps_prepared and store is not None
+        if self._store and lasting:
             folder = self._store.prepared
             if plan.shards > 1:
                 folder /= f"rows-{self._hosts.rank}-of-{self._hosts.count}-on-{plan.shards}"
         room = plan.waiting_bytes * len(self._hosts.local)
-        self._shelf = Shelf(plan.measure._kind, folder, room, lasting=store is not None)
+        self._shelf = Shelf(plan.measure._kind, folder, room, lasting=lasting)
 
         # Runs of entries keep the layers of a model on one host.
         count = len(request.entries)

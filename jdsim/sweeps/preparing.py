@@ -15,7 +15,7 @@ from jdsim.measures.prepared import PreparedInputs
 from jdsim.sweeps.entries import Entry
 from jdsim.sweeps.placement import Placement
 from jdsim.sweeps.shelf import Shelf
-from jdsim.sweeps.sources import Source, digest
+from jdsim.sweeps.sources import Source, digest, identity
 from jdsim.sweeps.store import key_for
 
 
@@ -89,7 +89,7 @@ class Preparer:
     ) -> None:
         self._entries, self._placement, self._shelf = entries, placement, shelf
         self._plan, self._inspector, self._by_content = placement.plan, inspector, by_content
-        self._uses = Counter(_identity(entry.inputs) for entry in entries.values())
+        self._uses = Counter(identity(entry.inputs) for entry in entries.values())
         self._counts = Counter(
             np.shape(entry.data.preview) for entry in entries.values() if not entry.data.is_opaque
         )
@@ -117,7 +117,7 @@ class Preparer:
             self._prepare(group)
 
     def _read_inputs(self, source: Source) -> _Inputs:
-        if self._inputs is None or _identity(self._inputs.source) != _identity(source):
+        if self._inputs is None or identity(self._inputs.source) != identity(source):
             if self._inputs is not None and self._is_shared(self._inputs):
                 self.flush()
             self._inputs = None
@@ -127,7 +127,7 @@ class Preparer:
     def _is_shared(self, inputs: _Inputs) -> bool:
         """If not, it is batched with its one entry, so that all devices have work."""
         is_raw = inputs.value is not None and not isinstance(inputs.value, PreparedInputs)
-        return not is_raw or self._uses[_identity(inputs.source)] > 1
+        return not is_raw or self._uses[identity(inputs.source)] > 1
 
     def _enqueue(
         self, key: str, entry: Entry, data: Checked, inputs: _Inputs, sizes: Sizes
@@ -166,8 +166,3 @@ class Preparer:
         prepared = self._placement.prepare(items, shared, self._batches[group])
         for key, value in zip(batch, prepared, strict=True):
             self._shelf.put(key, value)
-
-
-def _identity(source: Source) -> int:
-    """Equal for sources that are one array in memory."""
-    return id(source if source.is_opaque else source.preview)

@@ -51,6 +51,11 @@ def in_memory(name: str, value: Data) -> Source:
     return Source(name, lambda: value, value)
 
 
+def identity(source: Source) -> int:
+    """Equal for sources that are one array in memory."""
+    return id(source if source.is_opaque else source.preview)
+
+
 def npz_preview(file: np.lib.npyio.NpzFile, key: Hashable) -> np.ndarray:
     assert file.zip is not None, "the file is closed"
     with file.zip.open(f"{key}.npy") as member:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import Int
 
 from jdsim.measures.base import Measure
 from jdsim.sweeps.atomic import replacing
@@ -89,6 +90,11 @@ def key_for(measure: Measure, dtype: np.dtype, *digests: str) -> str:
     """The name of a prepared representation, from all that decides its scores."""
     text = json.dumps([options(measure), dtype.name, *digests], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def folder_of_half(folder: str | os.PathLike, rows: Int[np.ndarray, " half"]) -> Path:
+    """A half-sample has a store of its own, so that it never joins the scores of all rows."""
+    return Path(folder, "halves", hashlib.sha256(rows.astype("<i8").tobytes()).hexdigest())
 
 
 def check_storable(measure: Measure, grid: Grid) -> None:

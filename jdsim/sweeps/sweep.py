@@ -5,23 +5,29 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
 import jax
+import numpy as np
 from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import trange
 
 from jdsim.measures.arguments import Data
 from jdsim.measures.base import Measure, check_measure
 from jdsim.measures.dcka import DCKA
+from jdsim.sweeps.draws import as_key, check_resamples, half_sample
 from jdsim.sweeps.entries import Request, gather
 from jdsim.sweeps.grid import warn_undefined
+from jdsim.sweeps.halves import on_rows, rereadable
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.phases import Run
 from jdsim.sweeps.placement import Placement, Split, Spread
 from jdsim.sweeps.plan import Plan, parse_memory, with_split_rows
 from jdsim.sweeps.preparing import Inspector, Sizes
-from jdsim.sweeps.store import check_storable
+from jdsim.sweeps.store import check_storable, folder_of_half
 
 if TYPE_CHECKING:
     import xarray
@@ -38,6 +44,8 @@ def sweep(
     mesh: Mesh | None = None,
     memory: float | str | None = None,
     store: str | os.PathLike | None = None,
+    resamples: int | None = None,
+    key: PRNGKeyArray | None = None,
     progress: bool = True,
 ) -> xarray.DataArray:
     """The score of each named representation against each other one, as a labelled array.
@@ -59,6 +67,10 @@ def sweep(
             90% of an accelerator's memory, or half of the host's. It replaces the measure's
             `max_bytes`. Prepared values that do not fit wait in a temporary folder.
         store: A folder for finished work, from which a later sweep takes all that it can.
+        resamples: Also score this many half-samples, which have the same rows in every cell, for
+            `jdsim.stats.intervals.sweep_intervals`. They are 1 and up along a last dim `resample`,
+            where 0 is the score of all rows. Confounders must be raw.
+        key: Draws the half-samples.
         progress: Show progress bars if standard error is a terminal.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
@@ -70,21 +82,60 @@ def sweep(
     check_measure(measure)
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a jax.sharding.Mesh.")
+    if resamples is not None:
+        check_resamples(resamples)
+        split_key = as_key(key)
+    elif key is not None:
+        raise ValueError("key has no effect without resamples. Pass resamples=100 too.")
     hosts = Hosts(jax.local_devices()[:1] if mesh is None else list(mesh.devices.flat))
     request = gather(xs, ys, inputs, inputs_y, measure, match)
     if store is not None:
         check_storable(measure, request.grid)
     # Hosts must plan alike, so the smallest budget counts.
     budget = min(hosts.each(lambda: parse_memory(memory, hosts.local)))
-    inspector = Inspector(measure)
-    placement = _place(request, inspector, Plan(measure, budget), hosts)
 
     # The sweep's programs name their own mesh, whatever one the caller has set.
     with jax.set_mesh(None), tempfile.TemporaryDirectory(prefix="jdsim-") as scratch:
-        run = Run(request, placement, inspector, store, Path(scratch), progress)
-        result, undefined = run.finish(measure)
+        score = partial(_score, plan=Plan(measure, budget), hosts=hosts, scratch=Path(scratch))
+        if resamples:
+            request = rereadable(request, Path(scratch))
+        result, undefined = score(request, store, progress=progress)
+        if resamples:
+            halves = []
+            quiet = None if progress and hosts.rank == 0 else True
+            for index in trange(resamples, desc="resampling", disable=quiet, leave=False):
+                rows = np.asarray(half_sample(split_key, index, result.attrs["n"]))
+                folder = None if store is None else folder_of_half(store, rows)
+                half, names = score(on_rows(request, measure, rows), folder, keeps_prepared=False)
+                halves.append(half.values)
+                undefined += [f"half of {name}" for name in names if name not in undefined]
+            result = _with_halves(result, halves)
     warn_undefined(undefined)
     return result
+
+
+def _score(
+    request: Request,
+    store: str | os.PathLike | None,
+    *,
+    plan: Plan,
+    hosts: Hosts,
+    scratch: Path,
+    progress: bool = False,
+    keeps_prepared: bool = True,
+) -> tuple[xarray.DataArray, list[str]]:
+    """The scores on one set of rows, and the names of the entries that are undefined there."""
+    inspector = Inspector(plan.measure)
+    placement = _place(request, inspector, plan, hosts)
+    run = Run(
+        request, placement, inspector, store, scratch, progress, keeps_prepared=keeps_prepared
+    )
+    return run.finish(plan.measure)
+
+
+def _with_halves(whole: xarray.DataArray, halves: list[np.ndarray]) -> xarray.DataArray:
+    labelled = whole.expand_dims(resample=np.arange(1 + len(halves)), axis=-1)
+    return labelled.copy(data=np.stack([whole.values, *halves], axis=-1))
 
 
 def _place(request: Request, inspector: Inspector, plan: Plan, hosts: Hosts) -> Placement:

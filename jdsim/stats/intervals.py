@@ -1,0 +1,168 @@
+"""How far a score would move on other examples, from how far two halves of them disagree."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jdsim.linalg.stacks import map_stack
+from jdsim.measures import steps
+from jdsim.measures.arguments import Data
+from jdsim.measures.base import Measure
+from jdsim.measures.dcka import DCKA
+from jdsim.stats.levels import check_level
+from jdsim.stats.loading import Loader
+from jdsim.stats.records import describe
+from jdsim.sweeps.draws import as_key, check_halvable, check_raw, check_resamples, half_sample
+
+if TYPE_CHECKING:
+    import xarray
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class Interval:
+    """What `interval` returns.
+
+    Attributes:
+        value: The score of all rows.
+        low: The interval's lower end.
+        high: Its upper end.
+        samples: The score of each half-sample. Biased measures score higher on fewer rows, so
+            these need not lie around `value`.
+        level: How often such an interval is meant to cover.
+    """
+
+    value: Float[Array, ""]
+    low: Float[Array, ""]
+    high: Float[Array, ""]
+    samples: Float[Array, " resamples"] = field(repr=False)
+    level: float = field(metadata={"static": True})
+
+    __repr__ = describe
+
+
+def interval(
+    x: Data,
+    y: Data,
+    inputs: Data = None,
+    inputs_y: Data = None,
+    *,
+    measure: Measure = DCKA(),
+    key: PRNGKeyArray,
+    level: float = 0.95,
+    resamples: int = 100,
+    memory: float | str | None = None,
+) -> Interval:
+    """A confidence interval for the mean score over other sets of as many examples.
+
+    The rows are split at random into halves, which are scored apart. Half of the gap between two
+    halves varies as the full score does, so the interval is `value` ± Student's t times its root
+    mean square, cut to the measure's range. It is for this n, as biased scores fall as n grows,
+    and for these two networks. Rows must be independent of each other. The ends are NaN if the
+    score of any half is.
+
+    COVERAGE
+
+    Args:
+        x, y, inputs, inputs_y: As for the measure. Confounders must be raw, not prepared.
+        measure: `CKA()`, `DCKA()`, `RSA()` or `DRSA()`, with their options.
+        key: Draws the halves. They are those of `sweep` with the same key.
+        level: How often the interval should cover.
+        resamples: How many halves to score: an even number, at least 10.
+        memory: The budget that chunks of halves keep to, as for `sweep`.
+
+    >>> inputs, noise_x, noise_y = jax.random.normal(jax.random.key(0), (3, 200, 8))
+    >>> x, y = inputs**2 + noise_x, inputs**2 + noise_y
+    >>> result = interval(x, y, inputs, key=jax.random.key(1))
+    >>> print(f"{result.low:.1f} {result.high:.1f}")
+    0.4 0.6
+    """
+    key = as_key(key)
+    check_level(level)
+    check_resamples(resamples)
+    loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
+    check_halvable("x", loader.n)
+    for side in loader.sides:
+        check_raw(side.inputs_name, side.inputs)
+    elements = loader.elements(loader.n // 2)
+    value, samples = _scores(measure, resamples, elements, key, loader.load_pair())
+    reach = _critical_value(level, resamples) * _standard_error(samples[::2], samples[1::2])
+    low, high = jnp.clip(jnp.stack([value - reach, value + reach]), measure._lowest_score, 1)
+    return Interval(value, low, high, samples, level)
+
+
+def sweep_intervals(scores: xarray.DataArray, *, level: float = 0.95) -> xarray.Dataset:
+    """The interval of each cell of a resampled sweep, or of any difference or mean of cells.
+
+    Every cell has the same rows in each resample, so subtract first and the noise that two cells
+    share drops out. The method is that of `interval`, but the ends are not cut to any range, and
+    each interval holds by itself, with no correction for looking at many.
+
+    Args:
+        scores: What `sweep(..., resamples=, key=)` returns, or arithmetic on its cells.
+        level: How often each interval should cover.
+
+    Returns:
+        `value`, `low`, `high` and `standard_error`, over the other dims.
+
+    >>> final, noise = jax.random.normal(jax.random.key(0), (2, 200, 8))
+    >>> steps = {100: final + noise, 150: final + noise / 2}
+    >>> key = jax.random.key(1)
+    >>> scores = sweep(steps, {"final": final}, measure=CKA(), resamples=20, key=key)
+    >>> gain = sweep_intervals(scores.sel(x=150) - scores.sel(x=100))
+    >>> print(gain.low.item() > 0)
+    True
+    """
+    import xarray
+
+    from jdsim.stats.labelled import labels, require_dims
+
+    check_level(level)
+    scores = require_dims(scores, "scores", "resample")
+    resamples = scores.sizes["resample"] - 1
+    if labels(scores, "resample") != list(range(resamples + 1)):
+        raise ValueError(
+            "scores must keep the order of its resamples: 0 for all rows, then pairs of halves."
+        )
+    check_resamples(resamples)
+    value = scores.isel(resample=0, drop=True)
+    halves = scores.transpose("resample", ...).values[1:]
+    error = value.copy(data=_standard_error(halves[::2], halves[1::2]))
+    reach = _critical_value(level, resamples) * error
+    cells = {"value": value, "low": value - reach, "high": value + reach, "standard_error": error}
+    return xarray.Dataset(cells, attrs=scores.attrs | {"level": level})
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _scores(
+    measure: Measure, resamples: int, elements: int, key: PRNGKeyArray, data: tuple[Any, ...]
+) -> tuple[Float[Array, ""], Float[Array, " resamples"]]:
+    def of_half(index: Array) -> Float[Array, ""]:
+        rows = half_sample(key, index, data[0].shape[0])
+        halves = (None if a is None else measure._take_rows(a, rows) for a in data)
+        return steps.score_pair(measure, *halves, None)[0]
+
+    value = steps.score_pair(measure, *data, None)[0]
+    return value, map_stack(of_half, jnp.arange(resamples), elements)
+
+
+def _standard_error(
+    first: Float[Any, "splits *cells"], second: Float[Any, "splits *cells"]
+) -> Float[Any, "*cells"]:
+    """Two halves are independent, and each has twice the variance of the whole.
+
+    Their plain spread would hold how both drift together, which is most of it near a score of 0.
+    """
+    return ((first - second) ** 2).mean(0) ** 0.5 / 2
+
+
+def _critical_value(level: float, resamples: int) -> float:
+    from scipy.special import stdtrit  # type: ignore[import-untyped]
+
+    return float(stdtrit(resamples // 2, (1 + level) / 2))

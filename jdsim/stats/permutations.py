@@ -1,0 +1,116 @@
+"""Whether a score is higher than shuffled examples give."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jdsim.linalg.guards import eps
+from jdsim.linalg.stacks import map_stack
+from jdsim.measures import steps
+from jdsim.measures.arguments import Data
+from jdsim.measures.base import Measure
+from jdsim.measures.dcka import DCKA
+from jdsim.stats.levels import draws_needed
+from jdsim.stats.loading import Loader
+from jdsim.stats.records import describe
+from jdsim.sweeps.draws import as_key, check_draws
+
+# Three rows have only six orders.
+_MIN_ROWS = 4
+# Orders that tie in exact arithmetic differ by up to this many roundings.
+_TIE_ROUNDINGS = 16
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, repr=False)
+class PermutationTest:
+    """What `permutation_test` returns.
+
+    Attributes:
+        value: The score.
+        pvalue: The share of all orders tried, the real one included, that score at least as high.
+        samples: The score of each random order.
+    """
+
+    value: Float[Array, ""]
+    pvalue: Float[Array, ""]
+    samples: Float[Array, " resamples"] = field(repr=False)
+
+    __repr__ = describe
+
+
+def permutation_test(
+    x: Data,
+    y: Data,
+    inputs: Data = None,
+    inputs_y: Data = None,
+    *,
+    measure: Measure = DCKA(),
+    key: PRNGKeyArray,
+    resamples: int = 999,
+    memory: float | str | None = None,
+) -> PermutationTest:
+    """Test, on one side, that `y` is unrelated to `x` and to the confounders.
+
+    The rows of `y` are shuffled while all else stays, `inputs_y` too. The p-value is
+    (1 + orders that score at least as high) / (1 + resamples): never 0, and NaN if the score is.
+
+    Any two networks that saw the same inputs are related, so a small p-value does **not** show
+    that they share more than the inputs explain. For that, see `jdsim.stats.null.null_test`.
+
+    A plain measure prepares `y` once and reorders the result, in at most O(n²) an order or, for
+    narrow data, one product of the features. A deconfounded one prepares `y` again each time.
+
+    Args:
+        x, y, inputs, inputs_y: As for the measure. Confounders may be raw or prepared.
+        measure: `CKA()`, `DCKA()`, `RSA()` or `DRSA()`, with their options.
+        key: Draws the orders.
+        resamples: How many orders to try, at least 19.
+        memory: The budget that chunks of orders keep to, as for `sweep`.
+
+    >>> inputs, noise = jax.random.normal(jax.random.key(0), (2, 50, 4))
+    >>> result = permutation_test(inputs**2, inputs**2 + noise, inputs, key=jax.random.key(1))
+    >>> print(f"{result.pvalue:.3f}")
+    0.001
+    """
+    key = as_key(key)
+    check_draws(resamples, draws_needed(0.95), "for the p-value to reach 0.05")
+    loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
+    if loader.n < _MIN_ROWS:
+        raise ValueError(f"a permutation test needs {_MIN_ROWS} rows, but x has {loader.n}.")
+    return _test(measure, resamples, loader.elements(loader.n), key, *loader.load_pair())
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def _test(
+    measure: Measure,
+    resamples: int,
+    elements: int,
+    key: PRNGKeyArray,
+    x: Any,
+    y: Any,
+    inputs: Any,
+    inputs_y: Any,
+) -> PermutationTest:
+    shared = steps.prepare_inputs(measure, inputs, None)
+    own = shared if inputs_y is None else steps.prepare_inputs(measure, inputs_y, None)
+    a, b = steps.prepare(measure, x, shared, None), steps.prepare(measure, y, own, None)
+    permuter = measure._permuter(b.form, b.rows)
+
+    def score(index: Array) -> Float[Array, ""]:
+        order = jax.random.permutation(jax.random.fold_in(key, index), b.rows)
+        if permuter:
+            return steps.compare(measure, a, replace(b, form=permuter(order)))
+        shuffled = measure._take_rows(y, order)
+        return steps.compare(measure, a, steps.prepare(measure, shuffled, own, None))
+
+    value = steps.compare(measure, a, b)
+    samples = map_stack(score, jnp.arange(resamples), elements)
+    # An order whose score is undefined counts against the result.
+    lower = samples < value - _TIE_ROUNDINGS * eps(value) * jnp.abs(value)
+    pvalue = (1 + (~lower).sum(dtype=value.dtype)) / (1 + resamples)
+    return PermutationTest(value, jnp.where(jnp.isnan(value), jnp.nan, pvalue), samples)

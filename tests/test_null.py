@@ -1,0 +1,126 @@
+"""The null of random networks: its scores, and the tests made of them."""
+
+import jax
+import numpy as np
+import pytest
+import reference
+import scipy.stats
+import xarray
+from cases import assert_close, gaussian
+from flax import nnx
+from numpy import nan
+from numpy.testing import assert_allclose
+
+from jdsim.models import null as null_module
+from jdsim.models.null import random_network_scores
+from jdsim.models.perturb import reinitialize
+from jdsim.stats.null import null_test
+
+KEY = jax.random.key(0)
+X = gaussian(20, 24)
+
+
+def by_layer(values, *dims):
+    values = np.array(values)
+    return xarray.DataArray(values, {"layer": list("abcdefgh")[: len(values)]}, ("layer", *dims))
+
+
+def test_p_values_and_thresholds():
+    null = [[0.1, 0.4, 0.3, 0.2], [0.5, nan, 0.7, 0.6], [0.1, nan, nan, nan], [nan] * 4, [0.2] * 4]
+    scores = by_layer([0.35, 0.7, 0.9, 0.9, nan])
+    result = null_test(scores, by_layer(null, "pair")[::-1], level=0.6)
+    assert_allclose(result.pvalue, [2 / 5, 2 / 4, 1 / 2, nan, nan])
+    assert_allclose(result.threshold, [0.3, 0.7, nan, nan, 0.2])
+    assert list(result["count"]) == [4, 3, 1, 0, 4]
+    assert (result.adjusted_pvalue >= result.pvalue)[:3].all()
+    assert result.adjusted_pvalue[3:].isnull().all()
+
+
+def test_the_correction_ranks_a_score_among_each_pairs_highest_layer():
+    # Both layers hold 1 to 5, at different scales. The pairs' highest are 4, 3, 3 and 5.
+    scores, null = by_layer([5, 40]), by_layer([[4, 3, 2, 1], [10, 20, 30, 50]], "pair")
+    result = null_test(scores, null, level=0.8)
+    assert_allclose(result.pvalue, [1 / 5, 2 / 5])
+    assert_allclose(result.adjusted_pvalue, [2 / 5, 3 / 5])
+
+
+def test_the_correction_holds_the_error_of_all_layers_together():
+    draws = np.exp(gaussian(300, 8, 20) * np.arange(1, 9)[:, None] / 4)
+    results = [null_test(by_layer(d[:, 0]), by_layer(d[:, 1:], "pair")) for d in draws]
+    plain, adjusted = (
+        sum(bool(r[name].min() <= 0.1) for r in results) for name in ("pvalue", "adjusted_pvalue")
+    )
+    assert scipy.stats.binomtest(plain, 300, 1 - 0.9**8).pvalue > 0.001
+    assert scipy.stats.binomtest(adjusted, 300, 0.1).pvalue > 0.001
+
+
+def test_further_dims_are_kept_and_few_pairs_refused():
+    null = by_layer(gaussian(8, 19), "pair")
+    result = null_test(by_layer([[100, -100]] * 8, "pair"), null)
+    assert_allclose(result.adjusted_pvalue, [[0.05, 1]] * 8)
+    with pytest.raises(ValueError, match=r"18 pairs, but level=0\.95 needs at least 19"):
+        null_test(null[:, 0], null[:, 1:])
+
+
+class Network(nnx.Module):
+    def __init__(self):
+        self.second, self.first = (nnx.Linear(24, 24, rngs=nnx.Rngs(0)) for _ in range(2))
+
+    def __call__(self, x):
+        return self.first(nnx.relu(self.second(x)))
+
+
+def random_layers(index):
+    network = reinitialize(Network(), jax.random.fold_in(KEY, index))
+    early = X @ np.asarray(network.second.kernel[...]) + np.asarray(network.second.bias[...])
+    return early, np.maximum(early, 0) @ np.asarray(network.first.kernel[...])
+
+
+def null_scores(*args, **options):
+    defaults = {"randomize": reinitialize, "key": KEY, "inputs": X, "pairs": 3}
+    return random_network_scores(Network(), *(args or [X]), **defaults | options)
+
+
+@pytest.mark.parametrize("chunk_bytes", [0, 35_000], ids=["alone", "in chunks of 4"])
+def test_random_network_scores(chunk_bytes, monkeypatch):
+    monkeypatch.setattr(null_module, "MAX_CHUNK_BYTES", chunk_bytes)
+    null = null_scores()
+    assert null.dims == ("pair", "layer")
+    assert list(null.layer) == ["second", "first"]
+    pairs = [zip(random_layers(2 * i), random_layers(2 * i + 1), strict=True) for i in range(3)]
+    assert_close(null, [[reference.dcka(a, b, X) for a, b in pair] for pair in pairs], 1e-5)
+
+
+def test_each_network_may_have_its_own_confounder():
+    null = null_scores(pairs=1, inputs=lambda layers: {"second": X, "first": layers["second"]})
+    (early, late), (early_y, late_y) = random_layers(0), random_layers(1)
+    assert_close(null.sel(layer="first"), reference.dcka(late, late_y, early, early_y), 1e-5)
+
+
+def test_a_small_budget_cuts_up_the_rows():
+    def rows_seen(output):
+        seen.add(len(output))
+        return output
+
+    seen = set()
+    whole = random_layers(0)[1]
+    # The weights take 4,800 bytes, and the layers 192 a row.
+    options = {"pool": rows_seen}
+    (cut,) = null_module._captures(Network(), (X,), options, reinitialize, KEY, 1, 4800 + 1920)
+    assert seen == {10}
+    assert_close(cut["first"] - cut["first"][0], whole - whole[0], 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: null_scores(inputs=None), "use CKA()"),
+        (lambda: null_scores(pairs=0), "pairs must be above 0"),
+        (lambda: null_scores(out="folder"), "no option 'out'"),
+        (lambda: null_scores(iter([X])), "not an iterator"),
+        (lambda: null_scores(key=1), "jax.random.key"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()
