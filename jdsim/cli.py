@@ -13,9 +13,13 @@ import typer
 import xarray
 from typer import Argument, Option
 
-from jdsim import CKA, DCKA, DRSA, RSA, Measure, io, sweep
+from jdsim import CKA, DCKA, DRSA, RSA, Measure, diagnose, io, sweep
 from jdsim.measures.arguments import check_choice
-from jdsim.report import print_scores, save_picture
+from jdsim.report import columns, print_diagnoses, print_scores, save_picture
+from jdsim.stats.diagnostics import LITTLE_KEPT, Diagnosis
+from jdsim.stats.levels import check_level
+from jdsim.sweeps.entries import gather
+from jdsim.sweeps.preparing import Inspector
 from jdsim.sweeps.sources import Archive, in_memory
 
 app = typer.Typer(
@@ -28,6 +32,7 @@ app = typer.Typer(
 _MEASURES: dict[str, type[Measure]] = {"cka": CKA, "dcka": DCKA, "rsa": RSA, "drsa": DRSA}
 _OF_MEASURES: dict[str, Any] = {"rich_help_panel": "Options of the measures", "show_default": False}
 _OF_SWEEP: dict[str, Any] = {"rich_help_panel": "Options of the sweep"}
+_OF_STATISTICS: dict[str, Any] = {"rich_help_panel": "Statistics"}
 
 
 @app.command()
@@ -65,6 +70,16 @@ def compare(
     store: Annotated[Path | None, Option(help="A folder to resume from.", **_OF_SWEEP)] = None,
     mesh: Annotated[bool, Option(help="Use all devices, not one.", **_OF_SWEEP)] = False,
     progress: Annotated[bool, Option(help="Show progress on a terminal.", **_OF_SWEEP)] = True,
+    resamples: Annotated[
+        int | None, Option(help="Add intervals, from this many half-samples.", **_OF_STATISTICS)
+    ] = None,
+    level: Annotated[float, Option(help="Of the intervals.", **_OF_STATISTICS)] = 0.95,
+    seed: Annotated[
+        int, Option(min=0, max=2**31 - 1, help="Draws the half-samples.", **_OF_STATISTICS)
+    ] = 0,
+    diagnostics: Annotated[
+        bool, Option(help="Show how the regression fits each layer.", **_OF_STATISTICS)
+    ] = False,
 ) -> None:
     """Score every layer in A against every layer in B."""
     options = {
@@ -81,6 +96,9 @@ def compare(
         measures = _build_measures(measure or ["dcka"], options)
         if inputs is None and any(one.deconfounded for one in measures):
             raise ValueError("dcka and drsa need --inputs FILE. Without one, use --measure cka.")
+        if diagnostics and not any(one.deconfounded for one in measures):
+            raise ValueError("--diagnostics checks a regression, which only dcka and drsa have.")
+        check_level(level)
         for path, formats in ((out, io.SCORE_FORMATS), (plot, io.PICTURE_FORMATS)):
             if path:
                 io.check_output(path, formats)
@@ -94,15 +112,23 @@ def compare(
             "store": store,
             "progress": progress,
         }
-        results = [sweep(xs, ys, measure=one, **settings) for one in measures]
-        print_scores(results)
+        if resamples is not None:
+            settings |= {"resamples": resamples, "key": jax.random.key(seed)}
+        # Diagnosing comes first, as it may refuse rows that the sweep would take.
+        diagnoses = _diagnose_all(xs, ys, measures, settings) if diagnostics else []
+        results = {one: sweep(xs, ys, measure=one, **settings) for one in measures}
+        table = [
+            column for one, scores in results.items() for column in columns(scores, one, level)
+        ]
+        print_scores(table)
+        if diagnoses:
+            print_diagnoses(diagnoses)
         if out:
             io.save(
-                results[0] if len(results) == 1 else xarray.Dataset({r.name: r for r in results}),
-                out,
+                table[0] if len(table) == 1 else xarray.Dataset({c.name: c for c in table}), out
             )
         if plot:
-            save_picture(results, plot)
+            save_picture(list(results.values()), plot, level)
 
 
 @app.command()
@@ -134,6 +160,28 @@ def _build_measures(names: list[str], options: dict[str, Any]) -> list[Measure]:
     if unused := sorted(given.keys() - used):
         raise ValueError(f"--{unused[0]} is not an option of {' or '.join(names)}.")
     return measures
+
+
+def _diagnose_all(
+    xs: Mapping, ys: Mapping | None, measures: list[Measure], settings: dict[str, Any]
+) -> list[tuple[str, Measure, Diagnosis]]:
+    """Each layer that the sweep compares, under each deconfounded measure."""
+    found = []
+    for measure in (one for one in measures if one.deconfounded):
+        request = gather(
+            xs, ys, settings["inputs"], settings["inputs_y"], measure, settings["match"]
+        )
+        inspector = Inspector(measure)
+        for entry in request.entries:
+            inputs = entry.inputs.read()
+            # Its errors name the files.
+            data, _ = inspector.inspect(entry, entry.data.read(), inputs)
+            diagnosis = diagnose(data, inputs, measure=measure, memory=settings["memory"])
+            found.append((entry.data.name, measure, diagnosis))
+    if thin := [name for name, _, diagnosis in found if diagnosis.kept < LITTLE_KEPT]:
+        names = ", ".join(dict.fromkeys(thin))
+        warnings.warn(f"the scores of {names} rest on almost no residual.", stacklevel=1)
+    return found
 
 
 def _load_confounder(path: Path | None) -> Any:

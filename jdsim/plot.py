@@ -1,4 +1,4 @@
-"""Pictures of what `sweep` returns. Each function takes and returns matplotlib axes."""
+"""Pictures of scores and diagnoses. Each function takes and returns matplotlib axes."""
 
 import itertools
 import math
@@ -8,10 +8,16 @@ from typing import Any
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 
-__all__ = ["depth", "heatmap", "side_by_side"]
+from jdsim.stats.diagnostics import Diagnosis
+from jdsim.stats.intervals import sweep_intervals
+from jdsim.stats.labelled import labels, select
+from jdsim.stats.null import null_band
+
+__all__ = ["depth", "heatmap", "residuals", "side_by_side"]
 
 Several = Mapping[Any, xarray.DataArray] | Sequence[xarray.DataArray]
 
@@ -19,6 +25,7 @@ _MAX_TICKS = 17
 _MAX_ANNOTATED = 8
 _MAX_NAME_LENGTH = 28
 _MAX_LEGEND_ENTRIES = 12
+_GROUPS = 20
 # Names are the user's text, never TeX.
 _TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
@@ -76,10 +83,20 @@ def side_by_side(scores: Several, axes: Sequence[Axes] | None = None) -> list[Ax
     return list(axes)
 
 
-def depth(scores: xarray.DataArray | Several, ax: Axes | None = None) -> Axes:
+def depth(
+    scores: xarray.DataArray | Several,
+    ax: Axes | None = None,
+    *,
+    null: xarray.DataArray | Sequence[xarray.DataArray] | None = None,
+    level: float = 0.95,
+) -> Axes:
     """Draw the score against the layer, from `sweep(..., match="layer")`.
 
     Each result has a line for each pair of models. Past a dozen in all, its lines share a colour.
+    A result with resamples gets error bars, which are its intervals at `level`.
+
+    `null` holds the scores of random networks, as one array or a list with one for each result.
+    Their central range at `level` is drawn as a band.
     """
     titled = _titled(scores)
     for _, one in titled:
@@ -87,13 +104,19 @@ def depth(scores: xarray.DataArray | Several, ax: Axes | None = None) -> Axes:
             raise ValueError(
                 f"depth needs the dim 'layer', but scores has {one.dims}. Sweep with match='layer'."
             )
+    bands = _bands(null, [one for _, one in titled], level)
     ax = ax or plt.subplots(figsize=(7.5, 4.4), layout="constrained")[1]
     layers = list(dict.fromkeys(name for _, one in titled for name in one["layer"].values))
-    crowded = sum(one.size // one.sizes["layer"] for _, one in titled) > _MAX_LEGEND_ENTRIES
-    handles, names = [], []
-    for number, (title, one) in enumerate(titled):
+    curves = [(title, _with_ends(one, level)) for title, one in titled]
+    crowded = sum(c[0].size // c[0].sizes["layer"] for _, c in curves) > _MAX_LEGEND_ENTRIES
+    handles: list[Artist] = []
+    names = []
+    for number, (title, (one, *ends)) in enumerate(curves):
         others = [dim for dim in one.dims if dim != "layer"]
-        values = one.transpose("layer", *others).values.reshape(one.sizes["layer"], -1)
+        values, *limits = (
+            a.transpose("layer", *others).values.reshape(one.sizes["layer"], -1)
+            for a in (one, *ends)
+        )
         style: dict[str, Any] = (
             {"color": f"C{number}", "alpha": 0.5, "linewidth": 1} if crowded else {}
         )
@@ -105,11 +128,18 @@ def depth(scores: xarray.DataArray | Several, ax: Axes | None = None) -> Axes:
             markersize=4 if len(layers) <= _MAX_TICKS else 1.5,
             **style,
         )
+        for i, line in enumerate(lines if limits else []):
+            ax.vlines(positions, limits[0][:, i], limits[1][:, i], line.get_color(), alpha=0.6)
         models = itertools.product(*(map(_shorten, one[dim].values) for dim in others))
         handles += lines[:1] if crowded else lines
         names += [title] if crowded else [f"{title} {', '.join(pair)}".strip() for pair in models]
+        if number < len(bands):
+            colour = lines[0].get_color() if len(bands) > 1 else "0.4"
+            bottom, top = bands[number]
+            handles.append(ax.fill_between(positions, bottom, top, fc=colour, alpha=0.2))
+            names.append(f"{title if len(bands) > 1 else ''} random networks".strip())
     _set_ticks(ax.xaxis, list(range(len(layers))), layers)
-    low, high = _limits([one for _, one in titled])
+    low, high = _limits([a for group in (*(c for _, c in curves), *bands) for a in group])
     ax.set(xlabel="layer", ylabel="similarity", ylim=(low - 0.03, high + 0.03))
     legend = ax.legend(
         handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
@@ -117,6 +147,51 @@ def depth(scores: xarray.DataArray | Several, ax: Axes | None = None) -> Axes:
     for text in legend.get_texts():
         text.set(**_TEXT)
     return ax
+
+
+def residuals(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
+    """Draw what `diagnose` left of a layer's matrix against the inputs' matrix, entry by entry.
+
+    The line joins the means of equal groups. If the regression fits, it stays near 0.
+    """
+    if not isinstance(diagnosis, Diagnosis):
+        raise TypeError(f"residuals takes what diagnose returns, not a {type(diagnosis).__name__}.")
+    ax = ax or plt.subplots(figsize=(6.4, 4.4), layout="constrained")[1]
+    points = np.asarray(diagnosis.points)
+    groups = np.array_split(points[:, np.argsort(points[0])], min(_GROUPS, points.shape[1]), axis=1)
+    ax.axhline(0, color="0.4", linewidth=0.8)
+    ax.scatter(points[0], points[1], s=4, alpha=0.3, linewidths=0)
+    ax.plot(*np.transpose([group.mean(1) for group in groups]), color="C1")
+    ax.ticklabel_format(scilimits=(-2, 3))
+    ax.set(xlabel="entry of the inputs' matrix", ylabel="residual")
+    ax.set_title(
+        f"r² {diagnosis.r2:.2f}, kept {diagnosis.kept:.2g}, "
+        f"Durbin–Watson {diagnosis.durbin_watson:.2f}"
+    )
+    return ax
+
+
+def _with_ends(scores: xarray.DataArray, level: float) -> list[xarray.DataArray]:
+    """The scores of all rows, and the two ends of their intervals if they have resamples."""
+    if "resample" not in scores.dims:
+        return [scores]
+    intervals = sweep_intervals(scores, level=level)
+    return [intervals[name] for name in ("value", "low", "high")]
+
+
+def _bands(
+    null: xarray.DataArray | Sequence[xarray.DataArray] | None,
+    results: list[xarray.DataArray],
+    level: float,
+) -> list[list[xarray.DataArray]]:
+    """The two ends of each null's band, on the layers of its result."""
+    nulls = [null] if isinstance(null, xarray.DataArray) else list(null or [])
+    if len(nulls) not in (0, 1, len(results)):
+        raise ValueError(f"there are {len(results)} results, but {len(nulls)} nulls.")
+    return [
+        [select(end, "null", "layer", labels(scores, "layer")) for end in null_band(one, level)]
+        for one, scores in zip(nulls, results, strict=False)
+    ]
 
 
 def _titled(scores: xarray.DataArray | Several) -> list[tuple[str, xarray.DataArray]]:
@@ -154,17 +229,15 @@ def _label_axis(axis: Axis, scores: xarray.DataArray, dims: list[Hashable]) -> N
 
 def _set_ticks(axis: Axis, positions: list, names: list) -> None:
     step = math.ceil(len(names) / _MAX_TICKS)
-    labels = [_shorten(name) for name in names[::step]]
-    slanted = axis is axis.axes.xaxis and len(labels) * max(map(len, labels)) > 30
+    texts = [_shorten(name) for name in names[::step]]
+    slanted = axis is axis.axes.xaxis and len(texts) * max(map(len, texts)) > 30
     turn: dict[str, Any] = {
-        "rotation": 90 if len(labels) > 12 else 45,
+        "rotation": 90 if len(texts) > 12 else 45,
         "ha": "right",
         "va": "center",
         "rotation_mode": "anchor",
     }
-    axis.set_ticks(
-        positions[::step], labels, fontsize="small", **_TEXT, **(turn if slanted else {})
-    )
+    axis.set_ticks(positions[::step], texts, fontsize="small", **_TEXT, **(turn if slanted else {}))
 
 
 def _shorten(name: object) -> str:

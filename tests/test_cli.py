@@ -4,10 +4,12 @@ import csv
 import errno
 import os
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
+import scipy.stats
 import xarray
 from cases import assert_close, triple
 from safetensors.numpy import save_file
@@ -15,6 +17,7 @@ from typer.testing import CliRunner
 
 from jdsim import io
 from jdsim.cli import app
+from jdsim.sweeps.draws import half_sample
 
 X, Y, Z = triple()
 LAYERS = {"block10": X, "block2": Y}
@@ -59,6 +62,34 @@ def test_each_format(path, order):
     assert [(row["x"], row["y"]) for row in rows] == [(name, "b") for name in order]
     assert_close([float(row["DCKA"]) for row in rows], [WANTED[name] for name in order], 1e-5)
     assert all(f"{score:.4f}" in result.stdout for score in WANTED.values())
+
+
+def test_intervals_and_diagnostics():
+    np.savez("c.npz", **LAYERS, **{"[red]": np.pad(Z, ((0, 0), (0, 12))) + X / 100})
+    flags = "--resamples 10 --seed 3 --level 0.8 --diagnostics --out s.csv --plot s.png"
+    result = compare(f"c.npz b.npy --inputs z.npy {flags}")
+    assert result.exit_code == 0
+    halves = [np.asarray(half_sample(jax.random.key(3), i, len(X))) for i in range(10)]
+    samples = np.array([reference.dcka(X[h], X[h] ** 2, Z[h]) for h in halves])
+    reach = scipy.stats.t(5).ppf(0.9) * np.sqrt(np.mean((samples[::2] - samples[1::2]) ** 2)) / 2
+    row = read_csv("s.csv")[0]
+    found = [float(row[name]) for name in ("DCKA", "DCKA_low", "DCKA_high")]
+    assert_close(found, WANTED["block10"] + np.array([0, -reach, reach]), 1e-5)
+    assert all(f"{value:.4f}" in result.stdout for value in (*found, reference.kept(Y, Z)))
+    assert "c.npz['[red]']" in result.stdout
+    assert result.stderr == (
+        "jdsim: warning: the scores of c.npz['[red]'] rest on almost no residual.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--resamples 3", "at least 10"), ("--level 95", "level"), ("--diagnostics", "only dcka")],
+)
+def test_bad_statistics_flags(flags, message):
+    result = compare(f"a.npz --measure cka {flags}")
+    assert result.exit_code == 1
+    assert message in result.stderr
 
 
 def test_bfloat16():

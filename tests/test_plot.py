@@ -3,9 +3,12 @@ import itertools
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import reference
+import scipy.stats
 import xarray
+from cases import assert_close, triple
 
-from jdsim import plot
+from jdsim import DRSA, diagnose, plot
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +65,34 @@ def test_depth_draws_a_line_for_each_model():
     ax.figure.canvas.draw()
     np.testing.assert_array_equal([line.get_ydata() for line in ax.lines], result)
     assert texts(ax.get_legend().get_texts()) == ["dCKA _m", "dCKA $n^$"]
+
+
+def test_depth_draws_intervals_and_the_nulls_band():
+    result = scores(resample=range(11), layer=layers(3))
+    null = scores(layer=layers(4)[::-1], pair=range(30))
+    ax = plot.depth(result, null=null, level=0.5)
+    ax.figure.canvas.draw()
+    bars, band = ax.collections
+    whole, halves = result.values[0], result.values[1:]
+    reach = scipy.stats.t(5).ppf(0.75) * np.sqrt(np.mean((halves[::2] - halves[1::2]) ** 2, 0)) / 2
+    assert_close(ax.lines[0].get_ydata(), whole, 0)
+    assert_close(np.array(bars.get_segments())[..., 1].T, [whole - reach, whole + reach], 1e-12)
+    corners = band.get_paths()[0].vertices
+    for position, name in enumerate(layers(3)):
+        ends = np.unique(corners[corners[:, 0] == position, 1])
+        assert_close(ends, np.quantile(null.sel(layer=name), [0.25, 0.75]), 1e-12)
+    assert texts(ax.get_legend().get_texts()) == ["dCKA", "random networks"]
+    with pytest.raises(ValueError, match="3 results, but 2 nulls"):
+        plot.depth([result] * 3, null=[null] * 2)
+
+
+def test_residuals_shows_each_entry():
+    x, _, inputs = triple(20)
+    ax = plot.residuals(diagnose(x, inputs, measure=DRSA()))
+    ax.figure.canvas.draw()
+    k, k0 = (d / d.mean() for d in map(reference.triangle, (x, inputs)))
+    wanted, drawn = np.c_[k0, reference.deconfound(k, k0)], ax.collections[0].get_offsets()
+    assert_close(drawn[np.argsort(drawn[:, 0])], wanted[np.argsort(k0)], 1e-5)
 
 
 def test_the_wrong_dims_say_what_would_work():
