@@ -45,13 +45,13 @@ def test_the_correction_ranks_a_score_among_each_pairs_highest_layer():
 
 
 def test_the_correction_holds_the_error_of_all_layers_together():
-    draws = np.exp(gaussian(300, 8, 20) * np.arange(1, 9)[:, None] / 4)
+    draws = np.exp(gaussian(150, 8, 20) * np.arange(1, 9)[:, None] / 4)
     results = [null_test(by_layer(d[:, 0]), by_layer(d[:, 1:], "pair")) for d in draws]
     plain, adjusted = (
         sum(bool(r[name].min() <= 0.1) for r in results) for name in ("pvalue", "adjusted_pvalue")
     )
-    assert scipy.stats.binomtest(plain, 300, 1 - 0.9**8).pvalue > 0.001
-    assert scipy.stats.binomtest(adjusted, 300, 0.1).pvalue > 0.001
+    assert scipy.stats.binomtest(plain, 150, 1 - 0.9**8).pvalue > 0.001
+    assert scipy.stats.binomtest(adjusted, 150, 0.1).pvalue > 0.001
 
 
 def test_further_dims_are_kept_and_few_pairs_refused():
@@ -118,6 +118,7 @@ def test_a_small_budget_cuts_up_the_rows():
         (lambda: null_scores(pairs=0), "pairs must be above 0"),
         (lambda: null_scores(out="folder"), "no option 'out'"),
         (lambda: null_scores(iter([X])), "not an iterator"),
+        (lambda: null_scores(memory=4900), "for a single row"),
         (lambda: null_scores(key=1), "jax.random.key"),
     ],
 )

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.spatial.distance import pdist, squareform
 
 from jdsim import CKA, DCKA, DRSA, RSA, diagnose, interval, permutation_test
-from jdsim.stats import permutations
+from jdsim.stats import loading, permutations
 from jdsim.sweeps.draws import half_sample
 
 KEY = jax.random.key(0)
@@ -77,6 +77,14 @@ def test_a_p_value_is_never_zero_and_prints_well():
     x = NARROW[0]
     result = permutation_test(x, x, measure=RSA(), key=KEY, resamples=19)
     assert repr(result) == "PermutationTest(value=1, pvalue=0.05)"
+
+
+def test_broad_factors_are_reordered_as_matrices(monkeypatch):
+    monkeypatch.setattr(loading, "_PRODUCTS_PER_GATHER", 0)
+    x, y, _ = NARROW
+    order = np.asarray(jax.random.permutation(jax.random.fold_in(KEY, 0), N))
+    result = permutation_test(x, y, measure=CKA(), key=KEY, resamples=19)
+    assert_close(result.samples[0], reference.cka(x, y[order]), 1e-5)
 
 
 def test_tied_orders_count():

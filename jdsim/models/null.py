@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import trange
 
-from jdsim.measures.arguments import Data, check_count
+from jdsim.measures.arguments import Data, check_count, describe_bytes
 from jdsim.measures.base import Measure, check_measure
 from jdsim.measures.dcka import DCKA
 from jdsim.models.batches import is_stream
@@ -112,8 +112,14 @@ def _captures(
     # The outputs of all modules bound what a pass holds at once.
     weights, outputs = _bytes(model), _bytes(everything)
     rows = len(next(iter(everything.values())))
-    if weights + outputs > budget and options.get("batch_size") is None:
-        options = options | {"batch_size": max(1, int(rows * (budget - weights) / outputs))}
+    fitting = int(rows * (budget - weights) // outputs)
+    if fitting < 1:
+        raise ValueError(
+            f"one random network would need about {describe_bytes(weights + outputs / rows)} for "
+            f"a single row, but memory is {describe_bytes(budget)}. Raise memory."
+        )
+    if fitting < rows and options.get("batch_size") is None:
+        options = options | {"batch_size": fitting}
 
     def run(index: Any) -> dict[str, Any]:
         network = randomize(model, jax.random.fold_in(key, index))

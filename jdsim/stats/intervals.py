@@ -67,7 +67,9 @@ def interval(
     and for these two networks. Rows must be independent of each other. The ends are NaN if the
     score of any half is.
 
-    COVERAGE
+    In the manual's simulation, 95% intervals mostly cover 92 to 98%. They fall short for dRSA on
+    heavy tails (90 to 94%), and for CKA with more features than rows (87 to 91%). They are too
+    wide, at 99%, for dCKA on such data and for CKA near its lowest.
 
     Args:
         x, y, inputs, inputs_y: As for the measure. Confounders must be raw, not prepared.
@@ -81,7 +83,7 @@ def interval(
     >>> x, y = inputs**2 + noise_x, inputs**2 + noise_y
     >>> result = interval(x, y, inputs, key=jax.random.key(1))
     >>> print(f"{result.low:.1f} {result.high:.1f}")
-    0.4 0.6
+    0.4 0.5
     """
     key = as_key(key)
     check_level(level)

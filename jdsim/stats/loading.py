@@ -17,6 +17,8 @@ from jdsim.sweeps.plan import Plan, parse_memory
 
 # Up to this width, building a matrix anew is as fast as picking its entries from a stored one.
 _MAX_REBUILT_WIDTH = 32
+# Moving one entry of a matrix takes as long as about this many terms of a product.
+_PRODUCTS_PER_GATHER = 128
 # Larger chunks gain nothing, and fall out of the caches.
 MAX_CHUNK_BYTES = 2**26
 
@@ -34,6 +36,7 @@ class Loader:
         self.limit = min(self._plan.memory, measure.max_bytes)
         self._itemsize = max(working_dtype(side.data).itemsize for side in self.sides)
         self._widths = [(width(side.data), width(side.inputs)) for side in self.sides]
+        self._all_dense = False
         for side, widths in zip(self.sides, self._widths, strict=True):
             measure._check_size(side.data, side.inputs)
             self._plan.check(side.name, self.n, *widths, self._itemsize)
@@ -45,16 +48,21 @@ class Loader:
         own = inputs if inputs_y is None else inputs_y
         return cls(measure, [Side("x", x, "inputs", inputs), Side("y", y, "inputs_y", own)], memory)
 
+    def prefer_matrices(self) -> None:
+        """Load a plain pair as n×n matrices, if they fit and are the faster to reorder."""
+        (p, _), (q, _) = self._widths
+        fits = self._plan.needed_bytes(self.n, self.n, 0, self._itemsize) <= self.limit
+        if fits and p * q > _PRODUCTS_PER_GATHER * self.n:
+            self._widths = [(max(self.n, columns), 0) for columns in (p, q)]
+            self._all_dense = True
+
     def load(self, value: Data, name: str) -> Any:
         """An array as it is or, where its n×n matrix would be built each time, as that matrix."""
         if value is None or isinstance(value, PreparedInputs):
             return value
         measure, p = self._plan.measure, width(value)
-        if (
-            p > _MAX_REBUILT_WIDTH
-            and measure._sums_over_columns
-            and measure._is_dense(self.n, p, 0)
-        ):
+        is_dense = p > _MAX_REBUILT_WIDTH and measure._is_dense(self.n, p, 0)
+        if measure._sums_over_columns and (is_dense or self._all_dense):
             return sum_columns(measure, value, name, self._plan.block_columns(self.n))
         return for_device(value, name)
 

@@ -82,6 +82,8 @@ def permutation_test(
     loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
     if loader.n < _MIN_ROWS:
         raise ValueError(f"a permutation test needs {_MIN_ROWS} rows, but x has {loader.n}.")
+    if not measure.deconfounded:
+        loader.prefer_matrices()
     return _test(measure, resamples, loader.elements(loader.n), key, *loader.load_pair())
 
 
