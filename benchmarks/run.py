@@ -6,11 +6,12 @@ import os
 import platform
 
 import pair_cases
+import stats_cases
 import sweep_cases
 from report import Report
 from timing import isolated
 
-CASES = pair_cases.CASES | sweep_cases.CASES
+CASES = pair_cases.CASES | sweep_cases.CASES | stats_cases.CASES
 
 
 def describe_machine():
