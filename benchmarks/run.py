@@ -8,10 +8,11 @@ import platform
 import pair_cases
 import stats_cases
 import sweep_cases
+import training_cases
 from report import Report
 from timing import isolated
 
-CASES = pair_cases.CASES | sweep_cases.CASES | stats_cases.CASES
+CASES = pair_cases.CASES | sweep_cases.CASES | stats_cases.CASES | training_cases.CASES
 
 
 def describe_machine():

@@ -142,7 +142,7 @@ def test_domain_similarity_on_hard_features():
     huge = domain_similarity(source * 2.0**80, target * 2.0**80, key=KEY)
     assert_allclose(huge.cross_entropy, result.cross_entropy)
     source[3, 3] = np.inf
-    assert domain_similarity(source, target, key=KEY).to_array().isnull().all()
+    assert domain_similarity(source, target, key=KEY).to_dataarray().isnull().all()
 
 
 FLAT = labelled(np.eye(3), layer=list("abc"), domain=list("uvw"))

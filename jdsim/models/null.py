@@ -64,8 +64,8 @@ def random_network_scores(
 
     >>> from flax import nnx
     >>> rngs = nnx.Rngs(0)
-    >>> model = nnx.Sequential(nnx.Linear(8, 16, rngs=rngs), nnx.relu, nnx.Linear(16, 4, rngs=rngs))
-    >>> x = jax.random.normal(jax.random.key(0), (50, 8))
+    >>> model = nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.relu, nnx.Linear(8, 8, rngs=rngs))
+    >>> x = jax.random.normal(jax.random.key(0), (16, 8))
     >>> null = random_network_scores(
     ...     model, x, randomize=models.reinitialize, key=jax.random.key(1), inputs=x, pairs=19
     ... )
