@@ -166,3 +166,10 @@ def test_precisions_mix_under_x64(measure):
     x, y, z = triple()
     assert measure(x, y, z).dtype == np.float32
     assert_exact(measure, x.astype(np.float64), y, z)
+
+
+@pytest.mark.usefixtures("x64")
+def test_float64_ranks_on_a_thread_that_has_x64_off():
+    """Work this large runs in the background, outside the caller's `enable_x64`."""
+    x, y, _ = (a.astype(np.float64) for a in triple(n=600))
+    assert_close(RSA()(x, y), reference.rsa(x, y), 1e-12)

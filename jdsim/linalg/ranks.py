@@ -45,12 +45,19 @@ def _ranks_on_device(values: Float[Array, " m"]) -> Float[Array, " m"]:
 
 
 def _ranks_by_callback(values: Float[Array, " m"]) -> Float[Array, " m"]:
-    result = jax.ShapeDtypeStruct(values.shape, values.dtype)
-    return jax.pure_callback(_ranks_on_host, result, values, vmap_method="sequential")
+    # The callback's thread may have x64 off, so a float64 crosses over as two 32-bit halves.
+    def rank_halves(halves: Array) -> np.ndarray:
+        ranked = _ranks_on_host(np.asarray(halves).view(dtype).ravel())
+        return ranked.view(np.float32).reshape(halves.shape)
+
+    dtype, halves = values.dtype, jax.lax.bitcast_convert_type(values, jnp.float32)
+    result = jax.ShapeDtypeStruct(halves.shape, halves.dtype)
+    ranked = jax.pure_callback(rank_halves, result, halves, vmap_method="sequential")
+    return jax.lax.bitcast_convert_type(ranked, dtype)
 
 
-def _ranks_on_host(values: Float[Array, " m"]) -> Float[np.ndarray, " m"]:
-    ordered, order = _sort_on_host(np.asarray(values))
+def _ranks_on_host(values: Float[np.ndarray, " m"]) -> Float[np.ndarray, " m"]:
+    ordered, order = _sort_on_host(values)
     bounds = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1], [True]]))
     average = (bounds[:-1] + bounds[1:] - 1).astype(values.dtype) / 2
     ranked = np.empty(len(order), values.dtype)
