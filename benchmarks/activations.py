@@ -5,14 +5,12 @@ its convolutions. Arrays are cached under `~/.cache/jdsim/benchmarks`.
 """
 
 import hashlib
-import io
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 CACHE = Path.home() / ".cache" / "jdsim" / "benchmarks"
-CIFAR10_FILE = "plain_text/test-00000-of-00001.parquet"
 BLOCKS = [f"layer{stage}.{block}" for stage in (1, 2, 3, 4) for block in (0, 1)]
 RELATIVE_NOISE = 0.3
 IMAGES = 10_000
@@ -33,16 +31,9 @@ def load_images(source: str) -> np.ndarray:
         )
         return np.random.default_rng(0).permutation(patches)
 
-    import pyarrow.parquet
-    from huggingface_hub import hf_hub_download
-    from PIL import Image
+    from jdsim import datasets
 
-    if source == "cifar10":
-        path = hf_hub_download("uoft-cs/cifar10", CIFAR10_FILE, repo_type="dataset")
-    else:
-        path = Path(source) / CIFAR10_FILE
-    rows = pyarrow.parquet.read_table(path)["img"].to_pylist()
-    return np.stack([np.asarray(Image.open(io.BytesIO(row["bytes"]))) for row in rows])
+    return datasets.cifar10("test", None if source == "cifar10" else source).images
 
 
 def batches(images: np.ndarray, n: int, size: int = 500) -> Iterator[np.ndarray]:

@@ -23,7 +23,9 @@ class Report:
 
     def time(self, work, by, timer, function, load) -> Timing:
         isolated(cache, load)
-        t = isolated(timer, function, load)
+        return self.show(work, by, isolated(timer, function, load))
+
+    def show(self, work, by, t: Timing) -> Timing:
         spread = f"{min(t.times):.3g} to {max(t.times):.3g}, {len(t.times)}"
         compiled = f"{t.compile_seconds:.1f}" if t.compile_seconds else ""
         program = f"{t.program_bytes >> 20:,}" if t.program_bytes else ""
