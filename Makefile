@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+SCALE ?= quick
+
+.PHONY: demo test test-published lint docs notebooks bench
 
 demo: $(VENV)/.demo
 	$(BIN)/jdsim demo
@@ -10,6 +12,16 @@ demo: $(VENV)/.demo
 # The tests run in parallel, so each takes one BLAS thread.
 test: $(VENV)/.test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+
+test-published: $(VENV)/.originals
+	$(BIN)/pytest -m published $(ARGS)
+
+docs: $(VENV)/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning docs docs/_build
+
+# SCALE is paper, quick or smoke. DATA names a folder of data sets. ARGS picks notebooks.
+notebooks: $(VENV)/.notebooks
+	JDSIM_SCALE=$(SCALE) JDSIM_DATA="$(DATA)" $(BIN)/python notebooks/run.py $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.demo
 	$(BIN)/ruff check .

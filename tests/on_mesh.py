@@ -44,6 +44,7 @@ from jdsim import (
 from jdsim.linalg.column_sums import ColumnSum
 from jdsim.measures import steps
 from jdsim.sweeps import columns, kernels
+from jdsim.sweeps.draws import half_sample
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.placement import Split
 from jdsim.sweeps.plan import Plan
@@ -236,6 +237,10 @@ def two_hosts():
 
     more = {"new": X, **LAYERS, "last": X**2}
     assert_close(sweep(more, inputs=Z, mesh=MESH, store=FOLDER), table(DCKA(), more, more), 1e-5)
+    few, key = {0: X, 1: Y}, jax.random.key(0)
+    halves = sweep(few, measure=CKA(), mesh=MESH, resamples=10, key=key).sel(x=0, y=1)
+    rows = np.asarray(half_sample(key, 9, len(X)))
+    assert_close(halves.sel(resample=10), reference.cka(X[rows], Y[rows]), 1e-5)
     with pytest.raises((ValueError, RuntimeError), match=r"xs\['bad'\] has 59"):
         sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)
     split_sweep(FOLDER)

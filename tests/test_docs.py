@@ -8,8 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import xarray
+from flax import nnx
 
 import jdsim
+from jdsim import models
+from jdsim.stats import intervals, null, protocols
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -20,11 +24,20 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("name", sorted(set(jdsim.__all__) - {"Measure"}))
+DOCUMENTED = {
+    name: getattr(module, name)
+    for module in (jdsim, intervals, models, null, protocols)
+    for name in module.__all__
+    if name != "Measure"
+}
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {"jax": jax, "jnp": jnp, "np": np, **vars(jdsim)}
-    test = doctest.DocTestParser().get_doctest(getattr(jdsim, name).__doc__, names, name, None, 0)
+    modules = {"jax": jax, "jnp": jnp, "np": np, "nnx": nnx, "xarray": xarray, "models": models}
+    names = modules | DOCUMENTED
+    test = doctest.DocTestParser().get_doctest(DOCUMENTED[name].__doc__, names, name, None, 0)
     results = doctest.DocTestRunner().run(test)
     assert results.attempted
     assert not results.failed
@@ -38,3 +51,8 @@ def test_page(page, capsys, tmp_path, monkeypatch):
     exec(program, {"__name__": "__main__"})
     promised = re.findall(r"^print\(.*\)  # (.*)$", program, re.MULTILINE)
     assert capsys.readouterr().out.splitlines() == promised
+
+
+def test_the_api_page_lists_every_top_level_name():
+    listed = re.findall(r":: (?:jdsim\.)?(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert set(jdsim.__all__) <= set(listed)

@@ -1,12 +1,16 @@
 """The published weights against their PyTorch originals. `make test-published` downloads them."""
 
+import re
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
-from cases import assert_close
+import reference
+from cases import assert_close, patches
 from sklearn.datasets import load_sample_images
 
-from jdsim import CKA, capture, models, sweep
+from jdsim import CKA, capture, datasets, models, sweep
 
 pytestmark = pytest.mark.published
 
@@ -77,3 +81,17 @@ def test_encoder(name):
     options = {"pool": "mean", "pool_mask": mask, "model_kwargs": encoded}
     pooled = capture(original, layers="encoder.layer.*", **options)["encoder.layer.11"]
     assert_agrees("mean", pooled, np.mean(theirs[-1].numpy(), 1, where=mask[..., None]))
+
+
+def test_the_readme_from_models_to_a_heatmap(monkeypatch):
+    """Patches of a photo stand in for CIFAR-10."""
+    pixels = patches(200, 32).reshape(200, 32, 32, 3).astype(np.uint8)
+    monkeypatch.setattr(datasets, "cifar10", lambda split: datasets.Images(pixels, None))
+    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
+    flax, torch = re.findall(r"^```py\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
+    names = {}
+    for example in (flax, torch):
+        exec(example, names)
+        x, y = next(iter(names["xs"].values())), names["ys"]["block1"]
+        drawn = [ax.images[0].get_array()[0, 0] for ax in names["axes"]]
+        assert_close(drawn, [reference.cka(x, y), reference.dcka(x, y, names["images"])], 1e-5)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 Folder = str | os.PathLike | None
 
-_ARCHIVES = {".gz": {"filter": "data"}, ".tar": {"filter": "data"}, ".zip": {}}
+_ARCHIVES: dict[str, dict] = {".gz": {"filter": "data"}, ".tar": {"filter": "data"}, ".zip": {}}
 _TIMEOUT_SECONDS = 60
 
 

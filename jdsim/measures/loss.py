@@ -32,7 +32,7 @@ def dcka_loss(
     mask: Data = None,
     max_bytes: float = DEFAULT_MAX_BYTES,
 ) -> Float[Array, ""]:
-    """|dCKA - target|, to hold a representation at a chosen similarity to another.
+    """`|dCKA - target|`, to hold a representation at a chosen similarity to another.
 
     Where dCKA is undefined, as for a collapsed layer, the loss is max(target, 1 - target) with a
     zero gradient, so that collapse is not rewarded. NaN or inf in the data gives NaN. Gradients

@@ -1,6 +1,7 @@
 """Published models in Flax NNX, and random copies of any NNX model."""
 
 from jdsim.models.encoder import Encoder
+from jdsim.models.null import random_network_scores
 from jdsim.models.perturb import add_noise, permute_weights, reinitialize
 from jdsim.models.resnet import ResNet, standardize
 from jdsim.models.tokenizer import Tokenizer
@@ -11,6 +12,7 @@ __all__ = [
     "Tokenizer",
     "add_noise",
     "permute_weights",
+    "random_network_scores",
     "reinitialize",
     "standardize",
 ]

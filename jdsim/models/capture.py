@@ -79,7 +79,8 @@ def capture(
     )
     is_batched = batch_size is not None or is_stream(args)
     pending, rows = batches(Batch(args, dict(model_kwargs or {}), pool_mask), batch_size)
-    outputs, training = [], set()
+    outputs = []
+    training: set[str] = set()
 
     def passes() -> Iterator[dict[str, Any]]:
         quiet = None if progress and is_batched else True

@@ -86,7 +86,7 @@ def _compiled(program: _Program, state: nnx.State, pool_mask: Array | None) -> t
             if program.linen_module is None:
                 output, changed = _call_nnx(holder, args, kwargs)
             else:
-                output, changed = _call_linen(program, *holder, args, kwargs)
+                output, changed = _call_linen(program, holder, args, kwargs)
         return output if program.return_output else None, changed if program.update_state else None
 
     def keep(output: Output, value: Array) -> Array | None:
@@ -133,7 +133,7 @@ class _Tagger:
         return jax.tree.unflatten(structure, leaves)
 
 
-def _call_nnx(copy: Any, args: tuple, kwargs: dict) -> tuple[Any, nnx.State]:
+def _call_nnx(copy: Any, args: tuple, kwargs: dict) -> tuple[Any, Any]:
     for path, module in list(nnx.iter_modules(copy)):
         if callable(module):
             setattr(module, _PATH, ".".join(map(str, path)))
@@ -152,15 +152,14 @@ def _tagging(kind: type) -> type:
     return type(kind)(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
 
 
-def _call_linen(
-    program: _Program, variables: dict, rngs: dict, args: tuple, kwargs: dict
-) -> tuple[Any, dict]:
+def _call_linen(program: _Program, holder: tuple[dict, dict], args: tuple, kwargs: dict) -> Any:
     def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
         if context.method_name != "__call__" or context.module.scope is None:
             return call(*args, **kwargs)
         return _tagger.value(".".join(context.module.path), context.module, call, args, kwargs)
 
     assert program.linen_module is not None
+    variables, rngs = holder
     with linen.intercept_methods(intercept):
         return program.linen_module.apply(
             variables, *args, rngs=rngs, mutable=program.mutable or [], **kwargs

@@ -101,12 +101,13 @@ def _run_scan(equation: core.JaxprEqn, inputs: list[Any], keep: Keep) -> tuple[l
     first_stacked = unstacked(equation.invars, inner.in_avals)
     constants = inputs[: first_stacked - carried]
 
-    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], tuple[list[Any], list[Array]]]:
+    def step(carry: list[Any], xs: list[Any]) -> tuple[list[Any], Any]:
         outputs, values = body([*constants, *carry, *xs])
         return outputs[:carried], (outputs[carried:], values)
 
     start, xs = inputs[len(constants) : first_stacked], inputs[first_stacked:]
-    carry, (ys, stacks) = jax.lax.scan(step, start, xs, **options)
+    carry, stacked = jax.lax.scan(step, start, xs, **options)
+    ys, stacks = stacked
     steps = range(options["length"])[:: -1 if options["reverse"] else 1]
     labelled = list(zip(body.labels, stacks, strict=True))
     return [*carry, *ys], [(label, stack[i]) for i in steps for label, stack in labelled]

@@ -65,7 +65,7 @@ def _replace(
 ) -> Model:
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a Flax NNX module.")
-    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
+    graph, parameters, *rest = nnx.split(model, nnx.Param, ...)
     arrays, structure = jax.tree.flatten(parameters)
     changed = map(change, arrays, jax.random.split(key, len(arrays)))
-    return nnx.merge(graph, jax.tree.unflatten(structure, changed), rest, copy=True)
+    return nnx.merge(graph, jax.tree.unflatten(structure, changed), *rest, copy=True)

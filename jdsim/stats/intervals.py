@@ -23,6 +23,8 @@ from jdsim.sweeps.draws import as_key, check_halvable, check_raw, check_resample
 if TYPE_CHECKING:
     import xarray
 
+__all__ = ["sweep_intervals"]
+
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
@@ -165,6 +167,6 @@ def _standard_error(
 
 
 def _critical_value(level: float, resamples: int) -> float:
-    from scipy.special import stdtrit  # type: ignore[import-untyped]
+    from scipy.special import stdtrit
 
     return float(stdtrit(resamples // 2, (1 + level) / 2))

@@ -8,7 +8,7 @@ cases each result rests on. A result with no case is NaN.
 from collections.abc import Hashable, Mapping
 
 import numpy as np
-import scipy.stats  # type: ignore[import-untyped]
+import scipy.stats
 import xarray
 from jaxtyping import Float
 

@@ -60,7 +60,7 @@ def init(
     """An empty state for batches like this one, whose rows are not added.
 
     The arguments are those of `sweep`, except that `xs` and `ys` may also be lists or single
-    arrays, and that `jax.ShapeDtypeStruct`s may stand for arrays.
+    arrays, and that a `jax.ShapeDtypeStruct` may stand for an array.
     """
     check_streamable(measure)
     check_positive("max_bytes", max_bytes)
