@@ -181,3 +181,12 @@ def test_corruptions_are_seeded_and_grow_with_severity():
         np.testing.assert_array_equal(harsh, again)
         changes = [abs(images.astype(int) - PIXELS).mean() for images in (mild, harsh)]
         assert 0 < changes[0] < changes[1], name
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_image_that_spatter_misses_stays_as_it_was():
+    pytest.importorskip("imagecorruptions")
+    grey = np.full((300, 32, 32, 3), 100, np.uint8)
+    spattered = datasets.corrupt(grey, "spatter", 1)
+    assert spattered.min() >= 99
+    assert (spattered == grey).all((1, 2, 3)).any()

@@ -1,5 +1,7 @@
 """CIFAR-10-C (Hendrycks and Dietterich 2019), and its corruptions for any images."""
 
+import contextlib
+
 import numpy as np
 from jaxtyping import UInt8
 
@@ -56,12 +58,15 @@ def corrupt(
 
     # Two corruptions take a seed. The others draw from NumPy's global state, which is put back.
     takes_seed = corruption in ("impulse_noise", "glass_blur")
-    state, results = np.random.get_state(), np.empty_like(images)  # noqa: NPY002
+    state, results = np.random.get_state(), images.copy()  # noqa: NPY002
     try:
         for i, own in enumerate(np.random.SeedSequence(seed).generate_state(len(images))):
             np.random.seed(own)  # noqa: NPY002
             options = {"seed": int(own)} if takes_seed else {}
-            results[i] = imagecorruptions.corrupt(images[i], severity, corruption, **options)
+            # Where no drop of spatter lands on a small image, 0 / 0 would turn it black.
+            guard = np.errstate(invalid="raise" if corruption == "spatter" else None)
+            with guard, contextlib.suppress(FloatingPointError):
+                results[i] = imagecorruptions.corrupt(images[i], severity, corruption, **options)
     finally:
         np.random.set_state(state)  # noqa: NPY002
     return results
