@@ -74,12 +74,15 @@ def test_vmap_of_gradients_on_the_iterated_route():
         np.testing.assert_allclose(np.sum(gradient**2), (up - down) / 2e-3, rtol=2e-3)
 
 
-def test_vmap_makes_no_batched_decomposition_on_a_cpu():
+@pytest.mark.parametrize(
+    "function", [jdsim.dcka, jax.grad(jdsim.dcka), DCKA(psd=False)], ids=range(3)
+)
+def test_vmap_makes_no_batched_lapack_call_on_a_cpu(function):
     """Two of them at once can deadlock XLA's threads."""
     stacks = [jax.ShapeDtypeStruct((3, *shape), np.float32) for shape in SHAPES["iterated"]]
-    traced = jax.jit(jax.vmap(jdsim.dcka)).trace(*stacks)
+    traced = jax.jit(jax.vmap(function)).trace(*stacks)
     lines = traced.lower(lowering_platforms=("cpu",)).as_text().splitlines()
-    calls = [line for line in lines if "syevd" in line or "geqrf" in line or "orgqr" in line]
+    calls = [line for line in lines if "@lapack_" in line]
     assert calls
     assert not any("tensor<3x" in call for call in calls)
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
 from jdsim.linalg.guards import eps
@@ -24,6 +23,12 @@ def unbatched_on_cpu(factorize: Callable[..., Any], *arrays: Array) -> Any:
     """
     looped = jax.custom_batching.sequential_vmap(lambda *arrays: factorize(*arrays))
     return jax.lax.platform_dependent(*arrays, cpu=looped, default=factorize)
+
+
+def solve_triangular(
+    a: Float[Array, "k k"], b: Float[Array, "k p"], **options: Any
+) -> Float[Array, "k p"]:
+    return unbatched_on_cpu(partial(jax.scipy.linalg.solve_triangular, **options), a, b)
 
 
 def eigh(a: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
@@ -81,7 +86,8 @@ def ridged_root(moments: Float[Array, "p p"]) -> Float[Array, "p p"]:
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         size = state[0]
-        return 4 * size, jax.lax.linalg.cholesky((moments + size * ridge).T, symmetrize_input=False)
+        cholesky = partial(jax.lax.linalg.cholesky, symmetrize_input=False)
+        return 4 * size, unbatched_on_cpu(cholesky, (moments + size * ridge).T)
 
     def failed(state: tuple[Array, Array]) -> Array:
         size, root = state

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import chex
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from jdsim.linalg.decompose import Reflections, eigh, qr, ridged_root
+from jdsim.linalg.decompose import Reflections, eigh, qr, ridged_root, solve_triangular
 from jdsim.linalg.eigenpairs import (
     Eigenpairs,
     resolve_directly,

@@ -1,9 +1,12 @@
 """Regress the input's matrix out of a representation's (Cui et al. 2022, Eq. 3 and 5)."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jdsim.linalg.decompose import unbatched_on_cpu
 from jdsim.linalg.forms import Dense, Factor, Form, inner, squared_norm
 from jdsim.linalg.guards import above_noise, divide_or_zero, sqrt_or_zero
 from jdsim.linalg.normalize import Mask, count_rows, keep_pairs
@@ -49,7 +52,7 @@ def factored_residual(k: Factor, k0: Factor) -> Factor:
     norm = sqrt_or_zero(dot(moments, moments))
     ridged = moments + jnp.where(norm > 0, _RIDGE * norm, 1) * jnp.eye(len(moments), dtype=z.dtype)
     ridged, target = jax.lax.stop_gradient((ridged, matmul(z.T, x)))
-    c = jax.scipy.linalg.cho_solve(jax.scipy.linalg.cho_factor(ridged), target)
+    c = unbatched_on_cpu(partial(jax.scipy.linalg.solve, assume_a="pos"), ridged, target)
     return Factor(
         left=jnp.hstack([z, x - matmul(z, c)]),
         right=jnp.hstack([matmul(x, c.T) - alpha * z, x]),

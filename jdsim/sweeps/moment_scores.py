@@ -7,11 +7,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg import moments
-from jdsim.linalg.decompose import ridged_root
+from jdsim.linalg.decompose import ridged_root, solve_triangular
 from jdsim.linalg.guards import NOISE_ROUNDINGS, eps
 from jdsim.linalg.products import matmul
 from jdsim.measures import steps
