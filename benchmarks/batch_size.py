@@ -15,7 +15,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--images", default="cifar10", help="as for run.py")
 images = models.standardize(activations.load_images(parser.parse_args().images))
 model = models.ResNet.pretrained()
-noisy = models.add_noise(model, jax.random.key(0), std=0.3, relative=True)
+noisy = models.add_noise(model, jax.random.key(0), std=0.01, relative=True)
 x, y = (
     capture(m, images, layers="block4", pool="mean", batch_size=500)["block4"]
     for m in (model, noisy)
