@@ -1,8 +1,10 @@
 """What one regularised layer adds to a ResNet-18 training step."""
 
 import itertools
+import os
 import time
 from functools import partial
+from unittest import mock
 
 import activations
 import numpy as np
@@ -12,7 +14,7 @@ BATCH = 128
 ROUNDS = 9
 
 
-def time_steps(source, small_images, layer):
+def time_steps(source, layer):
     """The plain and the regularised step, in turns, so that a drifting machine slows both."""
     import jax
     import optax
@@ -41,7 +43,7 @@ def time_steps(source, small_images, layer):
         optimizer.update(model, gradients)
         return value
 
-    model = models.ResNet(classes=10, small_images=small_images, rngs=nnx.Rngs(0))
+    model = models.ResNet(classes=10, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.sgd(1e-3, 0.9), wrt=nnx.Param)
     times = {plain: [], regularised: []}
     for _, loss in itertools.product(range(1 + ROUNDS), times):
@@ -55,9 +57,12 @@ def time_steps(source, small_images, layer):
 
 
 def training(report):
-    for small_images, layer in ((False, "block1"), (False, "block6"), (True, "block1")):
-        work = f"ResNet-18 step, {'3×3' if small_images else '7×7'} stem, {layer} unpooled"
-        plain, regularised = isolated(time_steps, report.images, small_images, layer)
+    # By default OpenBLAS's threads spin on after each call, which takes cores from the network.
+    settings = {"": {}, ", no spinning": {"OPENBLAS_THREAD_TIMEOUT": "4"}}
+    for layer, name in itertools.product(("block1", "block6"), settings):
+        work = f"ResNet-18 step, {layer}{name}"
+        with mock.patch.dict(os.environ, settings[name]):
+            plain, regularised = isolated(time_steps, report.images, layer)
         report.show(work, "plain", plain)
         report.show(work, "regularised", regularised)
         report.judge(work, 100 * (regularised.seconds / plain.seconds - 1), "% more", at_most=15)
