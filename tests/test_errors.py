@@ -59,7 +59,7 @@ VALUE_ERRORS = {
     "inputs was prepared by another measure": lambda: dcka(X, Y, DRSA().prepare_inputs(Z)),
     "b was prepared by another": lambda: CKA().compare(CKA().prepare(X), RSA().prepare(X)),
     "a has 60 rows but b has 59": lambda: CKA().compare(CKA().prepare(X), CKA().prepare(X[1:])),
-    "target is 2, but dCKA lies between 0 and 1": lambda: dcka_loss(X, Y, Z, target=2),
+    "target is 2, but the score lies between 0 and 1": lambda: dcka_loss(X, Y, Z, target=2),
     r"xs has shape \(60, 20\).*pass \[xs\]": lambda: pairwise(X, inputs=Z),
     "ys is empty": lambda: pairwise([X], [], inputs=Z),
     r"xs\[0\] has 60 rows but ys\[1\] has 59": lambda: pairwise([X], [Y, Y[1:]], inputs=Z),
