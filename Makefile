@@ -4,17 +4,23 @@ BIN = $(VENV)/bin
 
 SCALE ?= quick
 
-.PHONY: demo test test-published lint docs notebooks bench
+.PHONY: demo test test-all test-published lint docs notebooks bench
 
 demo: $(VENV)/.demo
 	$(BIN)/jdsim demo
 
 # The tests run in parallel, so each takes one BLAS thread.
+PYTEST = OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
 test: $(VENV)/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# The full grids too, and the tests that need torch, timm and transformers.
+test-all: $(VENV)/.originals
+	$(PYTEST) -m "not published" $(ARGS)
 
 test-published: $(VENV)/.originals
-	$(BIN)/pytest -m published $(ARGS)
+	XLA_FLAGS= $(BIN)/pytest -m published $(ARGS)
 
 docs: $(VENV)/.docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs docs/_build

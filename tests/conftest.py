@@ -1,5 +1,54 @@
+"""Two tiers of tests, and the settings that keep both quick. Most of their time is compilation."""
+
+import os
+from importlib.metadata import version
+from pathlib import Path
+
+# Unoptimised machine code compiles several times faster, and so does the older code generator,
+# which later releases lack. `XLA_FLAGS= make test` runs the code that users get.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=0"
+    + (" --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""),
+)
+
 import jax
 import pytest
+
+from jdsim import CKA, DCKA, DRSA
+from jdsim.sweeps.placement import Spread
+
+# A test over a grid of measures or routes runs on these in `make test`, and on all in `test-all`.
+QUICK = {"measure": [CKA(), DCKA(), DCKA(method="lowrank"), DRSA()], "route": ["lowrank"]}
+# Linux allows a process 65,530, and each compiled program takes dozens.
+MAX_MEMORY_MAPS = 30_000
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_further = any(given[name] not in QUICK[name] for name in QUICK.keys() & given.keys())
+        if is_further and not item.get_closest_marker("whole_grid"):
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts of the representations prepared and the cells computed."""
+    done, prepare, compare = {"prepared": 0, "cells": 0}, Spread.prepare, Spread.compare
+
+    def count_prepared(self, items, *rest):
+        done["prepared"] += len(items)
+        return prepare(self, items, *rest)
+
+    def count_cells(self, a, b, wanted):
+        done["cells"] += wanted.sum()
+        return compare(self, a, b, wanted)
+
+    monkeypatch.setattr(Spread, "prepare", count_prepared)
+    monkeypatch.setattr(Spread, "compare", count_cells)
+    return done
 
 
 @pytest.fixture
@@ -8,8 +57,9 @@ def x64():
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _release_compiled_programs():
-    # Thousands of them would run the process out of memory maps.
+@pytest.fixture(autouse=True)
+def _share_compiled_programs_while_they_fit():
     yield
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > MAX_MEMORY_MAPS:
+        jax.clear_caches()

@@ -22,15 +22,20 @@ import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA
 
 SHAPES = {
-    "tall": (60, 20, 24, 8),
     "wide": (41, 100, 4200, 70),
     "mixed": (50, 6, 80, 47),
 }
 
 
+@pytest.mark.whole_grid
+@pytest.mark.parametrize("measure", MEASURES, ids=repr)
+def test_tall_data(measure):
+    assert_exact(measure, *triple())
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
-def test_shapes(measure, shape):
+def test_other_shapes(measure, shape):
     assert_exact(measure, *triple(*SHAPES[shape]))
 
 
@@ -76,6 +81,7 @@ def test_precomputed_distances_use_the_upper_triangle_alone(n):
     assert_exact(DRSA(distance="precomputed", correlation="pearson"), *gaussian(3, n, n))
 
 
+@pytest.mark.slow
 def test_functions_pass_their_options_on():
     x, y, z = triple()
     own = y[:, :8] ** 2
@@ -109,12 +115,14 @@ def test_real_pixels_and_near_identical_networks(measure, n, side, p):
 @pytest.mark.parametrize(
     "measure", [CKA(kernel="rbf"), DCKA(kernel="rbf"), RSA(), DRSA()], ids=repr
 )
+@pytest.mark.slow
 def test_real_pixels_under_distances(measure):
     assert_exact(measure, *networks(patches(700, 6), 64, 300))
 
 
 @pytest.mark.parametrize(("n", "side"), [(700, 6), (900, 14)], ids=["direct", "iterated"])
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_layers_that_the_input_nearly_explains(route, n, side):
     pixels = patches(n, side)
     centered = pixels - pixels.mean(0, dtype=np.float64)
@@ -162,6 +170,7 @@ def test_float64_is_kept(measure):
 
 @pytest.mark.parametrize("measure", [DCKA(), DCKA(kernel="rbf"), DRSA()], ids=repr)
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_precisions_mix_under_x64(measure):
     x, y, z = triple()
     assert measure(x, y, z).dtype == np.float32

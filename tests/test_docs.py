@@ -33,6 +33,7 @@ DOCUMENTED = {
 
 
 @pytest.mark.parametrize("name", DOCUMENTED)
+@pytest.mark.slow
 def test_docstring(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     modules = {"jax": jax, "jnp": jnp, "np": np, "nnx": nnx, "xarray": xarray, "models": models}
@@ -44,6 +45,7 @@ def test_docstring(name, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.slow
 def test_page(page, capsys, tmp_path, monkeypatch):
     """Examples run in order, and a comment after `print(...)` is what it prints."""
     monkeypatch.chdir(tmp_path)

@@ -53,6 +53,7 @@ def test_float64_with_two_confounders(measure):
 
 @pytest.mark.parametrize(("n", "side"), [(620, 13), (520, 14)], ids=["tall", "wide"])
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_real_pixels(route, n, side):
     assert_matches_differences(DCKA(method=route), networks(patches(n, side), 24, 24), 2e-3)
 
@@ -82,6 +83,7 @@ def caps(request, monkeypatch):
 
 
 @pytest.mark.usefixtures("caps")
+@pytest.mark.slow
 def test_iterations_finish_exactly_with_eigenvalues_near_zero():
     x, y, pixels = networks(patches(520, 14), 64, 64)
     x[:, :20] = 0

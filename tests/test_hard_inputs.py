@@ -142,6 +142,7 @@ def test_degenerate_data_has_finite_gradients(measure):
 
 
 @pytest.mark.parametrize(("n", "side"), [(900, 14), (640, 16)], ids=["tall", "wide"])
+@pytest.mark.slow
 def test_degenerate_data_on_the_iterated_route(n, side):
     measure = DCKA(method="lowrank")
     gradient = jax.jit(jax.grad(measure, argnums=(0, 1, 2)))
@@ -231,6 +232,7 @@ def test_a_constant_layer_is_undefined(measure):
 
 
 @pytest.mark.parametrize("measure", DECONFOUNDED, ids=repr)
+@pytest.mark.slow
 def test_the_inputs_themselves_are_undefined(measure):
     for z in (gaussian(60, 8), patches(640, 16), patches(700, 6)):
         assert np.isnan(measure(3 * z + 1, z**2, z))
@@ -289,6 +291,7 @@ def test_a_hundred_thousand_rows():
     assert_close(jdsim.dcka(x, y, 0 * z), reference.cka(*small[:2]), 1e-5)
 
 
+@pytest.mark.slow
 def test_rsa_on_wide_data_builds_no_cube():
     assert largest_array(jdsim.rsa, (1800, 7000), (1800, 7000)) <= 1800 * 7000
     x = gaussian(1800, 7000)

@@ -36,18 +36,24 @@ def run_together(*commands):
     "check",
     [
         "spread",
-        "memory_falls",
-        "split_matrix",
-        "split_sweep",
-        "moments_across_devices",
-        "sharded_batch",
-        "inside_shard_map",
+        *(
+            pytest.param(check, marks=pytest.mark.slow)
+            for check in (
+                "memory_falls",
+                "split_matrix",
+                "split_sweep",
+                "moments_across_devices",
+                "sharded_batch",
+                "inside_shard_map",
+            )
+        ),
     ],
 )
 def test_four_devices(check):
     run_together([check])
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -47,6 +47,7 @@ def test_resnet(depth, columns, tmp_path):
         assert_close(layers[name], layer, 1e-5 * abs(layer).max())
 
 
+@pytest.mark.slow
 def test_resnet_trains_from_scratch_on_small_images():
     model = models.ResNet(18, classes=4, width=4, small_images=True, rngs=nnx.Rngs(0))
     optimizer, labels = nnx.Optimizer(model, optax.adam(1e-2), wrt=nnx.Param), np.arange(16) % 4

@@ -47,6 +47,7 @@ def test_invariances(measure):
 @pytest.mark.parametrize(
     ("n", "widths"), [(60, (20, 20, 8)), (30, (25, 9, 40)), (520, (9, 9, 530))]
 )
+@pytest.mark.slow
 def test_routes_agree(n, widths):
     for _, x, y, z in draws(n, widths):
         by_eigh, by_lowrank, by_polynomial = (DCKA(method=route)(x, y, z) for route in ROUTES)

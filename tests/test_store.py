@@ -16,7 +16,6 @@ import reference
 from cases import assert_close, gaussian, triple
 
 from jdsim import CKA, DCKA, load_store, sweep
-from jdsim.sweeps.placement import Spread
 
 X, Y, Z = triple()
 STEPS = {step: X + gaussian(60, 20, seed=step) for step in (300, 20, 1000)}
@@ -24,24 +23,6 @@ STEPS = {step: X + gaussian(60, 20, seed=step) for step in (300, 20, 1000)}
 
 def table(xs, ys, inputs=Z):
     return [[reference.dcka(x, y, inputs) for y in ys.values()] for x in xs.values()]
-
-
-@pytest.fixture
-def work(monkeypatch):
-    """Counts of the representations prepared and the cells computed."""
-    done, prepare, compare = {"prepared": 0, "cells": 0}, Spread.prepare, Spread.compare
-
-    def count_prepared(self, items, *rest):
-        done["prepared"] += len(items)
-        return prepare(self, items, *rest)
-
-    def count_cells(self, a, b, wanted):
-        done["cells"] += wanted.sum()
-        return compare(self, a, b, wanted)
-
-    monkeypatch.setattr(Spread, "prepare", count_prepared)
-    monkeypatch.setattr(Spread, "compare", count_cells)
-    return done
 
 
 def test_only_new_work_is_done(tmp_path, work):
@@ -166,6 +147,7 @@ MANY = {step: X + gaussian(60, 20, seed=step) for step in range(8)}
 
 
 @pytest.mark.parametrize("phase", ["prepare", "compare"])
+@pytest.mark.slow
 def test_a_killed_sweep_goes_on_where_it_stopped(tmp_path, phase, work):
     command = [sys.executable, "-c", KILLED, tmp_path, phase]
     assert subprocess.run(command, cwd=Path(__file__).parent).returncode == -signal.SIGKILL

@@ -66,6 +66,7 @@ def test_offsets_drift_and_extreme_scales():
         assert_close(stream(batches(arrays, [3000, 1, 777])), by_moments(*arrays), 1e-5)
 
 
+@pytest.mark.slow
 def test_real_pixels_and_degenerate_layers():
     x, y, pixels = networks(patches(3000, 8), 64, 64)
     grey = np.tile(pixels[:, :64], 3)
@@ -83,6 +84,7 @@ def test_undefined_layers_spoil_only_their_own_cells():
     assert np.isnan(scores[1:]).all()
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_single_rows_under_scan():
     x, y, z = triple(100_000, 3, 4, 2)
     x += np.linspace(1000, 1003, len(x), dtype=np.float32)[:, None]

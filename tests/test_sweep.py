@@ -213,6 +213,7 @@ def test_wide_memory_maps_are_read_in_column_blocks(measure, tmp_path, monkeypat
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_the_plan_bounds_what_the_compiler_allocates(measure, n, p, p0):
     x, own = (jax.ShapeDtypeStruct((1, n, w), np.float32) if w else None for w in (p, p0))
     mesh = Hosts(jax.devices()[:1]).mesh

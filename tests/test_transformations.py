@@ -63,6 +63,7 @@ def test_vmap_over_model_pairs(measure):
     assert np.isnan(scores[2])
 
 
+@pytest.mark.slow
 def test_vmap_of_gradients_on_the_iterated_route():
     z = patches(620, 13)
     xs, ys, _ = map(np.stack, zip(*(networks(z, 24, 24, seed) for seed in (0, 5)), strict=True))
@@ -87,6 +88,7 @@ def test_vmap_makes_no_batched_lapack_call_on_a_cpu(function):
     assert not any("tensor<3x" in call for call in calls)
 
 
+@pytest.mark.slow
 def test_a_second_call_compiles_nothing(caplog):
     def call_everything(seed):
         x, y, z = triple(33, 5, 6, 4, seed)
