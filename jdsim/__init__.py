@@ -1,5 +1,6 @@
 """How alike are two neural networks, beyond what their inputs explain? Deconfounded CKA and RSA."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from jdsim import moments
@@ -19,7 +20,8 @@ from jdsim.sweeps.stream import stream
 from jdsim.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
-    from jdsim.models.capture import capture
+    from jdsim.capturing.baseline import baseline
+    from jdsim.capturing.capture import capture
 
 __version__ = "0.1.0"
 
@@ -29,6 +31,7 @@ __all__ = [
     "DRSA",
     "RSA",
     "Measure",
+    "baseline",
     "capture",
     "cka",
     "dcka",
@@ -54,8 +57,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Flax is loaded only for those who capture.
-    if name == "capture":
-        from jdsim.models.capture import capture
-
-        return capture
+    if name in ("baseline", "capture"):
+        return getattr(importlib.import_module(f"jdsim.capturing.{name}"), name)
     raise AttributeError(f"module 'jdsim' has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""Trained and random networks on handwritten digits, compared by all four measures."""
+"""Trained and random networks on handwritten digits, compared with and without a confounder."""
 
 import itertools
 from pathlib import Path
@@ -15,31 +15,29 @@ from rich.console import Console
 from rich.table import Table
 from sklearn.datasets import load_digits
 
-from jdsim import CKA, DCKA, DRSA, RSA, pairwise
+from jdsim import CKA, DCKA, DRSA, RSA, baseline, capture, pairwise
 from jdsim.report import save_picture
 
-MEASURES = {"CKA": CKA(), "dCKA": DCKA(), "RSA": RSA(), "dRSA": DRSA()}
 NETWORKS = 3  # trained, and as many random
 DEPTH = 4
 WIDTH = 128
 HELD_OUT = 700
 STEPS = 1500
 BATCH = 64
+PICTURED = ("CKA", "dCKA, pixels", "dCKA, baseline")
 
 Scores = dict[str, Float[np.ndarray, "layers layers"]]
 
 
-class _Network(nnx.Module):
+class _Layer(nnx.Linear):
+    def __call__(self, x: Float[Array, "n inputs"]) -> Float[Array, "n width"]:  # type: ignore[override]
+        return nnx.relu(super().__call__(x))
+
+
+class _Network(nnx.Sequential):
     def __init__(self, rngs: nnx.Rngs) -> None:
-        sizes = itertools.pairwise([64] + [WIDTH] * DEPTH)
-        self.hidden = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in sizes])
-        self.head = nnx.Linear(WIDTH, 10, rngs=rngs)
-
-    def layers(self, x: Float[Array, "n 64"]) -> list[Float[Array, "n width"]]:
-        return [x := nnx.relu(layer(x)) for layer in self.hidden]
-
-    def __call__(self, x: Float[Array, "n 64"]) -> Float[Array, "n 10"]:
-        return self.head(self.layers(x)[-1])
+        hidden = (_Layer(a, b, rngs=rngs) for a, b in itertools.pairwise([64] + [WIDTH] * DEPTH))
+        super().__init__(*hidden, nnx.Linear(WIDTH, 10, rngs=rngs))
 
 
 @nnx.jit
@@ -66,13 +64,12 @@ def _train(
 def _table(scores: Scores) -> Table:
     trained, random = range(NETWORKS), range(NETWORKS, 2 * NETWORKS)
     kinds = {
-        "trained, trained": list(itertools.combinations(trained, 2)),
-        "random, random": list(itertools.combinations(random, 2)),
-        "trained, random": list(itertools.product(trained, random)),
+        "both trained": list(itertools.combinations(trained, 2)),
+        "both random": list(itertools.combinations(random, 2)),
+        "one of each": list(itertools.product(trained, random)),
     }
-    table = Table(
-        "networks", "layer", *scores, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False
-    )
+    headers = (name.replace(", ", "\n") for name in scores)
+    table = Table("networks", "layer", *headers, box=box.SIMPLE_HEAD, show_edge=False, padding=0)
     table.caption = "mean ± standard deviation over pairs of networks"
     for kind, pairs in kinds.items():
         for layer in range(DEPTH):
@@ -94,7 +91,8 @@ def _labelled(scores: Scores) -> list[xarray.DataArray]:
     }
     shape = (len(models), DEPTH) * 2
     return [
-        xarray.DataArray(m.reshape(shape), coords, list(coords), name) for name, m in scores.items()
+        xarray.DataArray(scores[name].reshape(shape), coords, list(coords), name)
+        for name in PICTURED
     ]
 
 
@@ -114,10 +112,19 @@ def run(plot: Path, seed: int) -> None:
         accuracy = (networks[i](inputs).argmax(1) == labels[:HELD_OUT]).mean()
         console.print(f"trained network {i + 1}: {accuracy:.1%} of {HELD_OUT} held-out digits")
 
-    layers = [layer for network in networks for layer in network.layers(inputs)]
+    layers = [x for network in networks for x in capture(network, inputs, layers=_Layer).values()]
+    # The networks have one architecture, so they share a baseline.
+    untrained = baseline(networks[0], inputs, key=rngs(), layers=_Layer, progress=False)
+    columns = {
+        "CKA": (CKA(), None),
+        "dCKA, pixels": (DCKA(), inputs),
+        "dCKA, baseline": (DCKA(), list(untrained.values()) * len(networks)),
+        "RSA": (RSA(), None),
+        "dRSA, pixels": (DRSA(), inputs),
+    }
     scores = {
-        name: np.asarray(pairwise(layers, inputs=inputs, measure=measure))
-        for name, measure in MEASURES.items()
+        name: np.asarray(pairwise(layers, inputs=confounder, measure=measure))
+        for name, (measure, confounder) in columns.items()
     }
     console.print(_table(scores))
     save_picture(_labelled(scores), plot)

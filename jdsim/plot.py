@@ -11,15 +11,16 @@ import xarray
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
+from matplotlib.patches import Rectangle
 
 from jdsim.stats.diagnostics import Diagnosis
 from jdsim.stats.intervals import sweep_intervals
-from jdsim.stats.labelled import labels, select
-from jdsim.stats.null import null_band
+from jdsim.stats.null import null_band, null_for
 
 __all__ = ["depth", "heatmap", "residuals", "side_by_side"]
 
 Several = Mapping[Any, xarray.DataArray] | Sequence[xarray.DataArray]
+Nulls = xarray.DataArray | Sequence[xarray.DataArray] | None
 
 _MAX_TICKS = 17
 _MAX_ANNOTATED = 8
@@ -36,10 +37,15 @@ def heatmap(
     *,
     limits: tuple[float, float] | None = None,
     colorbar: bool = True,
+    null: xarray.DataArray | None = None,
+    level: float = 0.95,
 ) -> Axes:
     """Draw the layers of `x` down and those of `y` across. NaN is grey.
 
     `limits` are the ends of the colour scale: by default 0, or the lowest score if less, and 1.
+
+    `null` holds the scores of random networks for every pair of layers. A cell is hatched unless
+    it lies above their central range at `level`, which is the band that `depth` draws.
     """
     x_dims, y_dims = ([d for d in scores.dims if str(d).split("_")[0] == side] for side in "xy")
     if not x_dims or not y_dims or len(x_dims + y_dims) != scores.ndim:
@@ -61,14 +67,23 @@ def heatmap(
         for (i, j), value in np.ndenumerate(matrix):
             colour = "white" if value < low + 0.65 * (high - low) else "black"
             ax.text(j, i, f"{value:.2f}", ha="center", va="center", color=colour, fontsize="small")
+    if null is not None:
+        is_chance = ~(scores > null_band(null_for(scores, null), level)[1]) & scores.notnull()
+        _hatch(ax, is_chance.transpose(*x_dims, *y_dims).values.reshape(rows, -1))
     if colorbar:
         ax.figure.colorbar(image, ax=ax, shrink=0.8)
     return ax
 
 
-def side_by_side(scores: Several, axes: Sequence[Axes] | None = None) -> list[Axes]:
-    """Draw a heatmap for each result, on one colour scale. A mapping's keys are the titles."""
+def side_by_side(
+    scores: Several, axes: Sequence[Axes] | None = None, *, null: Nulls = None, level: float = 0.95
+) -> list[Axes]:
+    """Draw a heatmap for each result, on one colour scale. A mapping's keys are the titles.
+
+    `null` is as for `heatmap`, in a list with one for each result.
+    """
     titled = _titled(scores)
+    nulls = _nulls(null, len(titled), may_share=False)
     if axes is None:
         size = 4.4 * len(titled) + 1, 4.8
         axes = list(
@@ -77,8 +92,9 @@ def side_by_side(scores: Several, axes: Sequence[Axes] | None = None) -> list[Ax
     if len(axes) != len(titled):
         raise ValueError(f"there are {len(titled)} results to draw, but {len(axes)} axes.")
     limits = _limits([one for _, one in titled])
-    for ax, (title, one) in zip(axes, titled, strict=True):
-        heatmap(one, ax, limits=limits, colorbar=False).set_title(title, **_TEXT)
+    for ax, (title, one), own in itertools.zip_longest(axes, titled, nulls):
+        heatmap(one, ax, limits=limits, colorbar=False, null=own, level=level)
+        ax.set_title(title, **_TEXT)
     axes[-1].figure.colorbar(axes[-1].images[-1], ax=list(axes), shrink=0.8)
     return list(axes)
 
@@ -87,7 +103,7 @@ def depth(
     scores: xarray.DataArray | Several,
     ax: Axes | None = None,
     *,
-    null: xarray.DataArray | Sequence[xarray.DataArray] | None = None,
+    null: Nulls = None,
     level: float = 0.95,
 ) -> Axes:
     """Draw the score against the layer, from `sweep(..., match="layer")`.
@@ -96,7 +112,9 @@ def depth(
     A result with resamples gets error bars, which are its intervals at `level`.
 
     `null` holds the scores of random networks, as one array or a list with one for each result.
-    Their central range at `level` is drawn as a band.
+    Their central range at `level` is drawn as a band. For two architectures, pick the cells to draw
+    along `layer` from the whole table, as in `scores.isel(x=picks, y=picks)` with
+    `picks = xarray.DataArray([0, 1, 2], dims="layer")`, and pass the whole null.
     """
     titled = _titled(scores)
     for _, one in titled:
@@ -104,10 +122,11 @@ def depth(
             raise ValueError(
                 f"depth needs the dim 'layer', but scores has {one.dims}. Sweep with match='layer'."
             )
-    bands = _bands(null, [one for _, one in titled], level)
     ax = ax or plt.subplots(figsize=(7.5, 4.4), layout="constrained")[1]
     layers = list(dict.fromkeys(name for _, one in titled for name in one["layer"].values))
     curves = [(title, _with_ends(one, level)) for title, one in titled]
+    pairs = zip(curves, _nulls(null, len(curves), may_share=True), strict=False)
+    bands = [null_band(null_for(one, own), level) for (_, (one, *_)), own in pairs]
     crowded = sum(c[0].size // c[0].sizes["layer"] for _, c in curves) > _MAX_LEGEND_ENTRIES
     handles: list[Artist] = []
     names = []
@@ -179,19 +198,18 @@ def _with_ends(scores: xarray.DataArray, level: float) -> list[xarray.DataArray]
     return [intervals[name] for name in ("value", "low", "high")]
 
 
-def _bands(
-    null: xarray.DataArray | Sequence[xarray.DataArray] | None,
-    results: list[xarray.DataArray],
-    level: float,
-) -> list[list[xarray.DataArray]]:
-    """The two ends of each null's band, on the layers of its result."""
+def _nulls(null: Nulls, results: int, *, may_share: bool) -> list[xarray.DataArray]:
     nulls = [null] if isinstance(null, xarray.DataArray) else list(null or [])
-    if len(nulls) not in (0, 1, len(results)):
-        raise ValueError(f"there are {len(results)} results, but {len(nulls)} nulls.")
-    return [
-        [select(end, "null", "layer", labels(scores, "layer")) for end in null_band(one, level)]
-        for one, scores in zip(nulls, results, strict=False)
-    ]
+    if len(nulls) not in (0, 1 if may_share else 0, results):
+        raise ValueError(f"there are {results} results, but {len(nulls)} nulls.")
+    return nulls
+
+
+def _hatch(ax: Axes, cells: np.ndarray) -> None:
+    style: dict[str, Any] = {"fill": False, "hatch": "///", "edgecolor": "0.55", "linewidth": 0}
+    for row, column in np.argwhere(cells):
+        ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, **style))
+    ax.set_xlabel("hatched: not above random networks", fontsize="small")
 
 
 def _titled(scores: xarray.DataArray | Several) -> list[tuple[str, xarray.DataArray]]:

@@ -7,13 +7,14 @@ from typer.testing import CliRunner
 from jdsim.cli import app
 
 
+@pytest.mark.slow
 def test_demo_trains_compares_and_draws(tmp_path):
     picture = tmp_path / "[red]层 a$b$.png"
     result = CliRunner().invoke(app, ["demo", "--plot", str(picture)], catch_exceptions=False)
     assert result.exit_code == 0
     assert [float(a) > 90 for a in re.findall(r"([\d.]+)% of", result.output)] == [True] * 3
-    assert re.search(r"CKA +dCKA +RSA +dRSA", result.output)
-    assert len(re.findall(r"\d\.\d\d ±\d\.\d\d", result.output)) == 3 * 4 * 4
+    assert re.search(r"dCKA +dCKA +dRSA *\n.* CKA +pixels +baseline +RSA +pixels", result.output)
+    assert len(re.findall(r"\d\.\d\d ±\d\.\d\d", result.output)) == 3 * 4 * 5
     assert str(picture) in result.output
     assert matplotlib.image.imread(picture).std() > 0.1
 

@@ -11,10 +11,12 @@ from flax import nnx
 from numpy import nan
 from numpy.testing import assert_allclose
 
-from jdsim.models import null as null_module
-from jdsim.models.null import random_network_scores
-from jdsim.models.perturb import reinitialize
+from jdsim import baseline, models
+from jdsim.capturing.copy_layers import Copies
+from jdsim.capturing.random_copies import reinitialize
+from jdsim.stats import random_networks as null_module
 from jdsim.stats.null import null_test
+from jdsim.stats.random_networks import random_network_scores
 
 KEY = jax.random.key(0)
 X = gaussian(20, 24)
@@ -97,6 +99,49 @@ def test_each_network_may_have_its_own_confounder():
     assert_close(null.sel(layer="first"), reference.dcka(late, late_y, early, early_y), 1e-5)
 
 
+def test_two_architectures_with_their_own_data_and_confounders():
+    other, data = nnx.Sequential(nnx.Linear(5, 24, rngs=nnx.Rngs(0))), gaussian(20, 3, 5)
+    own = {"second": X, "first": np.abs(X)}
+    second = {"model_y": other, "args_y": (data,), "options_y": {"pool": "mean"}}
+    null = null_scores(pairs=2, inputs=own, inputs_y=X**2, **second)
+    assert null.dims == ("pair", "x", "y")
+    assert (list(null.x), list(null.y)) == (["second", "first"], ["layers.0"])
+    for pair in range(2):
+        kernel = reinitialize(other, jax.random.fold_in(KEY, 2 * pair + 1)).layers[0].kernel[...]
+        y = data.mean(1) @ np.asarray(kernel)
+        sides = zip(random_layers(2 * pair), own.values(), strict=True)
+        assert_close(null[pair, :, 0], [reference.dcka(x, y, z, X**2) for x, z in sides], 1e-5)
+
+
+def test_a_table_is_tested_cell_by_cell_and_corrected_as_a_whole():
+    draws = gaussian(6, 20)
+    flat = null_test(by_layer(draws[:, 0] + 1), by_layer(draws[:, 1:], "pair"))
+    names = {"x": ["b", "a"], "y": [2, 0, 1]}
+    table = xarray.DataArray(draws.reshape(2, 3, 20), names, ("x", "y", "pair"))
+    scores, null = table[..., 0] + 1, table[::-1, ::-1, 1:].transpose()
+    for name, wanted in flat.items():
+        assert_allclose(null_test(scores, null)[name].values.ravel(), wanted)
+    nested = scores.rename(x="x_layer").expand_dims(x_model=["m"])
+    assert_allclose(null_test(nested, null).pvalue.values.ravel(), flat.pvalue)
+    picks = xarray.DataArray([0, 1], dims="layer")
+    assert_allclose(null_test(scores.isel(x=picks, y=picks), null).pvalue, flat.pvalue[[0, 4]])
+    with pytest.raises(ValueError, match="Sweep without match"):
+        null_test(by_layer([1]), null)
+
+
+def test_no_network_of_a_null_is_in_a_baseline(monkeypatch):
+    def record(model, key):
+        copy = models.untrained(model, key)
+        seen.extend(np.asarray(m.kernel[...]).tobytes() for m in (copy.first, copy.second))
+        return copy
+
+    seen = []
+    monkeypatch.setattr(null_module, "MAX_CHUNK_BYTES", 0)
+    own = baseline(Network(), X, key=KEY, networks=4, randomize=record)
+    null_scores(inputs=own, randomize=record)
+    assert len(set(seen)) == len(seen) == 2 * (4 + 6)
+
+
 def test_a_small_budget_cuts_up_the_rows():
     def rows_seen(output):
         seen.add(len(output))
@@ -106,7 +151,8 @@ def test_a_small_budget_cuts_up_the_rows():
     whole = random_layers(0)[1]
     # The weights take 4,800 bytes, and the layers 192 a row.
     options = {"pool": rows_seen}
-    (cut,) = null_module._captures(Network(), (X,), options, reinitialize, KEY, 1, 4800 + 1920)
+    copies = Copies(Network(), (X,), reinitialize, options)
+    (cut,) = null_module._captures(copies, KEY, range(1), 4800 + 1920)
     assert seen == {10}
     assert_close(cut["first"] - cut["first"][0], whole - whole[0], 1e-3)
 
@@ -119,6 +165,8 @@ def test_a_small_budget_cuts_up_the_rows():
         (lambda: null_scores(out="folder"), "no option 'out'"),
         (lambda: null_scores(iter([X])), "not an iterator"),
         (lambda: null_scores(memory=4900), "for a single row"),
+        (lambda: null_scores(args_y=(X,)), "Pass model_y too"),
+        (lambda: null_scores(model_y=Network(), args_y=X), r"such as \(images,\)"),
         (lambda: null_scores(key=1), "jax.random.key"),
     ],
 )

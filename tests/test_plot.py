@@ -86,6 +86,16 @@ def test_depth_draws_intervals_and_the_nulls_band():
         plot.depth([result] * 3, null=[null] * 2)
 
 
+def test_heatmaps_hatch_what_random_networks_reach():
+    null = scores(pair=range(30), y=["c", "b", "a"], x=layers(2))
+    result = null.quantile(0.975, "pair").drop_vars("quantile").T + np.array([[1, -1, 1]] * 2) / 1e3
+    result[1, 0] = 0
+    for ax in (plot.heatmap(result, null=null), *plot.side_by_side([result], null=[null])):
+        assert [patch.get_center().tolist() for patch in ax.patches] == [[1, 0], [0, 1], [1, 1]]
+    with pytest.raises(ValueError, match="2 results, but 1 nulls"):
+        plot.side_by_side([result] * 2, null=null)
+
+
 def test_residuals_shows_each_entry():
     x, _, inputs = triple(20)
     ax = plot.residuals(diagnose(x, inputs, measure=DRSA()))

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 import reference
-from cases import assert_close, patches
+from cases import assert_close
 from sklearn.datasets import load_sample_images
 
-from jdsim import CKA, capture, datasets, models, sweep
+from jdsim import CKA, capture, models, sweep
 
 pytestmark = pytest.mark.published
 
@@ -83,15 +83,18 @@ def test_encoder(name):
     assert_agrees("mean", pooled, np.mean(theirs[-1].numpy(), 1, where=mask[..., None]))
 
 
-def test_the_readme_from_models_to_a_heatmap(monkeypatch):
-    """Patches of a photo stand in for CIFAR-10."""
-    pixels = patches(200, 32).reshape(200, 32, 32, 3).astype(np.uint8)
-    monkeypatch.setattr(datasets, "cifar10", lambda split: datasets.Images(pixels, None))
+def test_the_readme_puts_a_trained_pair_above_untrained_ones(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    flax, torch = re.findall(r"^```py\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)
     names = {}
-    for example in (flax, torch):
-        exec(example, names)
-        x, y = next(iter(names["xs"].values())), names["ys"]["block1"]
-        drawn = [ax.images[0].get_array()[0, 0] for ax in names["axes"]]
-        assert_close(drawn, [reference.cka(x, y), reference.dcka(x, y, names["images"])], 1e-5)
+    exec(re.search(r"^```py\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1], names)
+    scores, null = names["scores"], names["null"]
+    print(np.diag(scores), np.diag(null.min("pair")), np.diag(null.max("pair")))
+    assert (np.diag(scores) > np.diag(null.max("pair"))).all()
+    x, y = (
+        capture(names[m], names["images"], layers=n)[n]
+        for m, n in [("a", "block2"), ("b", "block3")]
+    )
+    z, z_y = (next(iter(own.values())) for own in names["confounders"].values())
+    assert_close(scores[0, 0], reference.dcka(x, y, z, z_y), 1e-5)
+    assert (tmp_path / "scores.png").exists()

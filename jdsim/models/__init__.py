@@ -1,10 +1,10 @@
-"""Published models in Flax NNX, and random copies of any NNX model."""
+"""Published models in Flax NNX, and random copies of any Flax or PyTorch model."""
 
+from jdsim.capturing.random_copies import add_noise, permute_weights, reinitialize, untrained
 from jdsim.models.encoder import Encoder
-from jdsim.models.null import random_network_scores
-from jdsim.models.perturb import add_noise, permute_weights, reinitialize
 from jdsim.models.resnet import ResNet, standardize
 from jdsim.models.tokenizer import Tokenizer
+from jdsim.stats.random_networks import random_network_scores
 
 __all__ = [
     "Encoder",
@@ -15,4 +15,5 @@ __all__ = [
     "random_network_scores",
     "reinitialize",
     "standardize",
+    "untrained",
 ]

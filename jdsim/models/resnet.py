@@ -34,6 +34,9 @@ def standardize(images: UInt8[np.ndarray, "n h w 3"]) -> Float[np.ndarray, "n h 
 
 
 class _Conv(nnx.Conv):
+    # Kept on the class, where `untrained` finds it.
+    kernel_init = staticmethod(nnx.initializers.variance_scaling(2, "fan_out", "normal"))
+
     def __call__(self, x: Maps) -> Maps:  # type: ignore[override]
         """XLA on a CPU is 20 to 100 times slower on maps smaller than the window than this product.
 
@@ -70,7 +73,7 @@ class ConvNorm(nnx.Module):
             stride,
             padding=size // 2,
             use_bias=False,
-            kernel_init=nnx.initializers.variance_scaling(2, "fan_out", "normal"),
+            kernel_init=_Conv.kernel_init,
             rngs=rngs,
         )
         self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)

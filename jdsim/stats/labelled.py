@@ -49,11 +49,11 @@ def select(
     return values.isel({dim: [present.index(label) for label in wanted]})
 
 
-def pairs_by_layer(scores: xarray.DataArray, name: str) -> xarray.DataArray:
-    """The scores over `layer` and one dim that holds all the others."""
-    scores = require_dims(scores, name, "layer")
-    table = scores.transpose("layer", ...).values.reshape(scores.sizes["layer"], -1)
-    return xarray.DataArray(table, {"layer": scores["layer"].values}, ("layer", PAIR))
+def pairs_by(scores: xarray.DataArray, name: str, *dims: str) -> xarray.DataArray:
+    """The scores over `dims`, and a last dim that holds all the others."""
+    scores = require_dims(scores, name, *dims).transpose(*dims, ...)
+    table = scores.values.reshape(*scores.shape[: len(dims)], -1)
+    return xarray.DataArray(table, {dim: scores[dim].values for dim in dims}, (*dims, PAIR))
 
 
 def mean_and_error(

@@ -13,8 +13,8 @@ import xarray
 from jaxtyping import Float
 
 from jdsim.stats.discriminator import domain_similarity
-from jdsim.stats.labelled import PAIR, labels, mean_and_error, pairs_by_layer, require_dims, select
-from jdsim.stats.null import null_band
+from jdsim.stats.labelled import PAIR, labels, mean_and_error, pairs_by, require_dims, select
+from jdsim.stats.null import null_band, null_for
 
 __all__ = ["consistency", "detection", "domain_similarity", "out_of_distribution", "transfer"]
 
@@ -47,8 +47,8 @@ def detection(
     >>> print(detection(real, null).share.item())
     0.75
     """
-    pairs = pairs_by_layer(real, "real")
-    bound = select(null_band(null, level)[1], "null", "layer", labels(pairs, "layer"))
+    pairs = pairs_by(real, "real", "layer")
+    bound = null_band(null_for(real, null), level)[1]
     return _share(pairs - bound, [PAIR]).assign(bound=bound)
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import tempfile
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import jax
@@ -33,14 +33,27 @@ def read_index(folder: Path) -> dict[str, Path]:
     raise ValueError(f"{path} has format {index['format']}, from a newer jdsim. Upgrade jdsim.")
 
 
-def write_layers(folder: Path, batches: Iterable[Mapping[str, Data]]) -> dict[str, np.memmap]:
-    """Append each batch to the files, which enter the folder only when all are whole."""
+def check_writable(folder: Path) -> list[Path]:
+    """Make the folder if it is new. Returns the files of an earlier capture, and refuses others."""
     folder.mkdir(parents=True, exist_ok=True)
     earlier = [folder / INDEX, *read_index(folder).values()]
     if others := [p for p in folder.iterdir() if p not in earlier and p.name[0] != "."]:
         raise FileExistsError(
             f"{folder} holds {others[0].name}, which capture did not write. Name a new folder."
         )
+    return earlier
+
+
+def write_layers(
+    folder: Path,
+    batches: Iterable[Mapping[str, Data]],
+    edit: Callable[[np.memmap], None] | None = None,
+) -> dict[str, np.memmap]:
+    """Append each batch to the files, which enter the folder only when all are whole.
+
+    Before they do, `edit` may change each whole layer in place.
+    """
+    earlier = check_writable(folder)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         files: dict[str, str] = {}
         rows = 0
@@ -49,6 +62,9 @@ def write_layers(folder: Path, batches: Iterable[Mapping[str, Data]]) -> dict[st
             rows += len(next(iter(layers.values())))
             for name, file in files.items():
                 _append(Path(scratch, file), _storable(layers[name]), rows)
+        if edit:
+            for file in files.values():
+                edit(npy.open_memmap(Path(scratch, file), "r+"))
         Path(scratch, INDEX).write_text(json.dumps({"format": FORMAT, "layers": files}, indent=1))
         for path in reversed(earlier):
             path.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 """The layers of any model, as named arrays."""
 
 import os
-import sys
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,14 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from flax import linen, nnx
 from tqdm.auto import tqdm
 
-from jdsim.measures.arguments import Data
-from jdsim.models import flax_pass
-from jdsim.models.batches import Batch, Pass, batches, check_alike, is_stream, join, to_host
-from jdsim.models.pooling import Pool, check_pool
-from jdsim.models.selection import as_selectors
+from jdsim.capturing import flax_pass
+from jdsim.capturing.batches import Batch, Pass, batches, check_alike, is_stream, join, to_host
+from jdsim.capturing.libraries import is_torch
+from jdsim.capturing.pooling import Pool, check_pool
+from jdsim.capturing.selection import as_selectors
+from jdsim.capturing.standardizing import as_floats, standardize_in_place, standardized
+from jdsim.measures.arguments import Data, check_flags
 from jdsim.sweeps.layer_folder import write_layers
 
 
@@ -27,6 +27,7 @@ def capture(
     layers: str | type | Iterable[str | type] | None = None,
     pool: Pool = None,
     pool_mask: Data = None,
+    standardize: bool = False,
     model_kwargs: Mapping[str, Any] | None = None,
     batch_size: int | None = None,
     out: str | os.PathLike | None = None,
@@ -51,6 +52,9 @@ def capture(
             output. The first two leave a matrix as it is, and find the channels of torch outputs.
         pool_mask: Which positions are not padding, of shape (n, tokens). With an iterator, a
             function from a batch's arguments to that array.
+        standardize: After pooling, give every feature mean 0 and variance 1 over all rows, whatever
+            the batches. A constant feature becomes 0. Language models need it, as a few huge
+            features otherwise rule their scores.
         model_kwargs: Keyword arguments for the model.
         batch_size: Run this many rows at a time, and gather the layers in NumPy arrays. Every
             array with as many rows as the first is cut up.
@@ -69,6 +73,7 @@ def capture(
     {'layers.0': (10, 8), 'layers.1': (10, 2)}
     """
     check_pool(pool, pool_mask is not None)
+    check_flags(standardize=standardize)
     run = partial(
         _runner(model),
         model,
@@ -97,7 +102,15 @@ def capture(
         if not shapes:
             raise ValueError("the iterator gave no batch. Has it been used up?")
 
-    captured = _gather(list(passes())) if out is None else write_layers(Path(out), passes())
+    if out is None:
+        captured = _gather(list(passes()))
+        for name in captured if standardize else ():
+            captured[name] = standardized(captured[name])
+    elif standardize:
+        floats = (jax.tree.map(as_floats, layers) for layers in passes())
+        captured = write_layers(Path(out), floats, edit=standardize_in_place)
+    else:
+        captured = write_layers(Path(out), passes())
     if training and not update_state:
         warnings.warn(
             f"the model is in training mode, so {' and '.join(sorted(training))} will change the "
@@ -110,16 +123,11 @@ def capture(
 
 
 def _runner(model: Any) -> Callable[..., Pass]:
-    if isinstance(model, nnx.Module | linen.Module):
+    if not is_torch(model):
         return flax_pass.run
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
-        from jdsim.models import torch_pass
+    from jdsim.capturing import torch_pass
 
-        return torch_pass.run
-    raise TypeError(
-        f"model is a {type(model).__name__}, but must be a Flax NNX module, a bound Linen module "
-        "or a PyTorch module."
-    )
+    return torch_pass.run
 
 
 def _gather(parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 import torch
 
+from jdsim.capturing.batches import Batch, Pass
+from jdsim.capturing.pooling import Pool, pooled
+from jdsim.capturing.selection import Output, Selection, Selector, part_names
 from jdsim.measures.arguments import as_array
-from jdsim.models.batches import Batch, Pass
-from jdsim.models.pooling import Pool, pooled
-from jdsim.models.selection import Output, Selection, Selector, part_names
 
 # The attribute that counts a module's channels, and their axis in its output.
 _CHANNELS = {"out_channels": 1, "num_features": 1, "out_features": -1, "embedding_dim": -1}

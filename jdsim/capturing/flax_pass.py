@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 from flax import linen, nnx
 from jax.extend.core import jaxprs_in_params
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
+from jdsim.capturing.batches import Batch, Pass
+from jdsim.capturing.harvest import harvest, tag
+from jdsim.capturing.pooling import Pool, pooled
+from jdsim.capturing.selection import Output, Selection, Selector, part_names
 from jdsim.measures.arguments import as_array
-from jdsim.models.batches import Batch, Pass
-from jdsim.models.harvest import harvest, tag
-from jdsim.models.pooling import Pool, pooled
-from jdsim.models.selection import Output, Selection, Selector, part_names
 
 # It is part of JAX's cache keys, so a jit inside the model is traced again, with tags.
 _tagger = jax.make_user_context()
@@ -31,11 +31,17 @@ class _Training:
 
 
 @dataclass(frozen=True)
-class _Program:
-    """All that decides a compilation. Modules may hold lists, which compare but do not hash."""
+class _Call:
+    """A model and its arguments, less their arrays. They may hold lists, which do not hash."""
 
     graph: nnx.GraphDef = field(hash=False)
     linen_module: linen.Module | None = field(hash=False)
+
+
+@dataclass(frozen=True)
+class _Program(_Call):
+    """All that decides the compilation of a pass."""
+
     mutable: Any = field(hash=False)
     selectors: tuple[Selector, ...]
     pool: Pool
@@ -53,12 +59,12 @@ def run(
     return_output: bool,
     update_state: bool,
 ) -> Pass:
-    batch = jax.tree.map(lambda a: as_array(a, "args") if hasattr(a, "detach") else a, batch)
+    batch = _without_tensors(batch)
     module = scope = None
     holder: Any = model
     if isinstance(model, linen.Module):
-        if (scope := model.scope) is None:
-            raise TypeError("the Linen module has no variables. Pass model.bind(variables).")
+        scope = model.scope
+        assert scope is not None
         module, variables = model.unbind()
         holder = variables, scope.rngs
     graph, state = nnx.split((holder, batch.args, batch.kwargs))
@@ -74,6 +80,24 @@ def run(
     elif update_state:
         nnx.update(model, changed)
     return Pass(output, layers, training.causes)
+
+
+def initial_variables(model: linen.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) -> Any:
+    """What a bound Linen module's own `init` makes for those arguments. It is compiled once."""
+    assert model.scope is not None
+    graph, state = nnx.split((model.scope.rngs, *_without_tensors((args, kwargs))))
+    return _initialize(_Call(graph, model.unbind()[0]), key, state)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _initialize(call: _Call, key: PRNGKeyArray, state: nnx.State) -> Any:
+    assert call.linen_module is not None
+    rngs, args, kwargs = nnx.merge(call.graph, state)
+    return call.linen_module.init({**rngs, "params": key}, *args, **kwargs)
+
+
+def _without_tensors(tree: Any) -> Any:
+    return jax.tree.map(lambda a: as_array(a, "args") if hasattr(a, "detach") else a, tree)
 
 
 @functools.partial(jax.jit, static_argnums=0)

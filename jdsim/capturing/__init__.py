@@ -1,0 +1,1 @@
+"""Read the layers of Flax and PyTorch models, and of random copies of them."""

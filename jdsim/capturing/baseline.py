@@ -1,0 +1,197 @@
+"""The confounder that stands for a model's architecture: the mean Gram of untrained copies."""
+
+import contextlib
+import os
+import warnings
+from collections import OrderedDict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+from tqdm.auto import trange
+
+from jdsim.capturing.copy_layers import Copies, Randomize
+from jdsim.capturing.random_copies import untrained
+from jdsim.linalg.column_sums import ColumnSum
+from jdsim.linalg.decompose import ridged_root
+from jdsim.linalg.guards import divide_or_zero
+from jdsim.linalg.normalize import center, scale_for, spread
+from jdsim.linalg.products import dot
+from jdsim.measures.arguments import (
+    DEFAULT_MAX_BYTES,
+    Checked,
+    as_matrix,
+    check_count,
+    check_fits,
+    check_positive,
+    for_device,
+    width,
+    working_dtype,
+)
+from jdsim.measures.cka import CKA
+from jdsim.sweeps.columns import sum_columns
+from jdsim.sweeps.draws import as_key
+from jdsim.sweeps.layer_folder import check_writable, write_layers
+
+# A null numbers its networks from 0, so it never reaches this branch of the key.
+_KEY_BRANCH = np.uint32(2**32 - 1)
+_BLOCK_COLUMNS = 4096
+# Factoring one mean Gram holds this many n×n arrays.
+_WORKING_ARRAYS = 4
+
+
+def baseline(
+    model: Any,
+    *args: Any,
+    key: PRNGKeyArray,
+    networks: int = 8,
+    randomize: Randomize = untrained,
+    out: str | os.PathLike | None = None,
+    progress: bool = True,
+    max_bytes: float = DEFAULT_MAX_BYTES,
+    **capture_options: Any,
+) -> Any:
+    """What a model's architecture makes of the examples before any training, as a confounder.
+
+    Returns `{layer: Z}`, to pass as `inputs` or `inputs_y`. ZZᵀ is the mean over random copies of
+    the layer's centred Gram, each scaled to a trace of 1. Z holds the copies' features side by
+    side if that takes at most n columns, and is n×n otherwise. Two untrained networks still score
+    above 0 against it: `jdsim.models.random_network_scores` says how far.
+
+    It costs one pass over the data for each copy, and one copy is alive at a time. A layer that is
+    constant in every copy gives zeros, which remove nothing, and NaN or inf in any gives NaN.
+
+    Args:
+        model, *args: As for `capture`. A source of batches, such as a data loader, must give the
+            same examples in the same order each time.
+        key: Draws the copies. They are never those of `random_network_scores` with the same key.
+        networks: How many copies. More lower the scores of untrained pairs.
+        randomize: Makes a random copy from the model and a key.
+        out: A folder to write the result to, as for `capture`. The work is then kept on disk too.
+        progress: Show progress bars if standard error is a terminal.
+        max_bytes: Refuse n×n arrays that would need more than this.
+        **capture_options: Those that the model's own layers were captured with. With
+            `return_output`, the result is a list of the copies' outputs, and the baseline.
+
+    >>> from flax import nnx
+    >>> rngs = nnx.Rngs(0)
+    >>> model = nnx.Sequential(nnx.Linear(8, 4, rngs=rngs), nnx.relu, nnx.Linear(4, 9, rngs=rngs))
+    >>> x = jax.random.normal(jax.random.key(0), (50, 8))
+    >>> {name: z.shape for name, z in baseline(model, x, key=jax.random.key(1)).items()}
+    {'layers.0': (50, 32), 'layers.2': (50, 50)}
+    """
+    check_count("networks", networks)
+    check_positive("max_bytes", max_bytes)
+    key = jax.random.fold_in(as_key(key), _KEY_BRANCH)
+    copies = Copies(model, args, randomize, capture_options | {"progress": progress})
+    means: dict[str, _MeanGram] = {}
+    outputs = []
+    with _scratch(out) as scratch:
+        quiet = None if progress else True
+        for index in trange(networks, desc="baseline", unit="network", disable=quiet, leave=False):
+            layers = copies.capture(
+                jax.random.fold_in(key, index), out=scratch and scratch / "copy"
+            )
+            if capture_options.get("return_output"):
+                output, layers = layers
+                outputs.append(output)
+            means = means or _empty_means(layers, networks, scratch, max_bytes)
+            if layers.keys() != means.keys():
+                raise ValueError(
+                    f"only some random copies have the layer {min(layers.keys() ^ means.keys())}. "
+                    "Leave it out of layers."
+                )
+            for name, mean in means.items():
+                mean.add(index, layers.pop(name), name)
+        factors = OrderedDict((name, mean.factor()) for name, mean in means.items())
+        _warn_useless(factors)
+        result = factors if out is None else write_layers(Path(out), [factors])
+    return (outputs, result) if capture_options.get("return_output") else result
+
+
+@contextlib.contextmanager
+def _scratch(out: str | os.PathLike | None) -> Iterator[Path | None]:
+    """A hidden folder inside `out`, which is the disk that the user chose for large data."""
+    if out is None:
+        yield None
+        return
+    check_writable(Path(out))
+    with TemporaryDirectory(prefix=".partial-", dir=out, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+class _MeanGram:
+    """One layer's mean Gram so far: the copies' features side by side, or the n×n sum itself."""
+
+    def __init__(self, like: Checked, networks: int, file: Path | None) -> None:
+        self._networks, self._is_square = networks, networks * width(like) > len(like)
+        shape, dtype = (len(like), min(len(like), networks * width(like))), working_dtype(like)
+        self._values = np.memmap(file, dtype, "w+", shape=shape) if file else np.zeros(shape, dtype)
+
+    def add(self, index: int, layer: Checked, name: str) -> None:
+        if self._is_square:
+            gram = sum_columns(CKA(), layer, name, _BLOCK_COLUMNS)
+            self._values += np.asarray(_share_of_gram(gram, self._networks))
+        else:
+            columns = slice(index * width(layer), (index + 1) * width(layer))
+            self._values[:, columns] = _share_of_factor(for_device(layer, name), self._networks)
+
+    def factor(self) -> Float[np.ndarray, "n columns"]:
+        if self._is_square:
+            self._values[...] = _root(self._values)
+        return self._values
+
+
+def _empty_means(
+    layers: dict[str, Checked], networks: int, scratch: Path | None, max_bytes: float
+) -> dict[str, _MeanGram]:
+    if square := [layer for layer in layers.values() if networks * width(layer) > len(layer)]:
+        n, arrays = len(square[0]), _WORKING_ARRAYS + (0 if scratch else len(square))
+        needed = arrays * n * n * working_dtype(square[0]).itemsize
+        check_fits("baseline", n, needed, max_bytes, "fewer rows, pooled layers or out=")
+    return {
+        name: _MeanGram(layer, networks, scratch and scratch / str(number))
+        for number, (name, layer) in enumerate(layers.items())
+    }
+
+
+@partial(jax.jit, static_argnums=1)
+def _share_of_factor(layer: Checked, networks: int) -> Float[Array, "n p"]:
+    x = as_matrix(layer)
+    centered, finite = center(x, scale_for(spread(x)))
+    share = divide_or_zero(centered, jnp.sqrt(networks * dot(centered, centered)))
+    return jnp.where(finite, share, jnp.nan)
+
+
+@partial(jax.jit, static_argnums=1)
+def _share_of_gram(gram: ColumnSum, networks: int) -> Float[Array, "n n"]:
+    share = divide_or_zero(gram.matrix, networks * jnp.trace(gram.matrix))
+    return jnp.where(gram.finite, share, jnp.nan)
+
+
+@jax.jit
+def _root(gram: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    # The ridge that lets Cholesky finish must not turn a zero row into a direction of its own.
+    return jnp.where(jnp.diagonal(gram)[:, None] == 0, 0, ridged_root(gram))
+
+
+def _warn_useless(factors: dict[str, np.ndarray]) -> None:
+    if constant := [name for name, z in factors.items() if not z.any()]:
+        warnings.warn(
+            f"the baseline removes nothing from {', '.join(constant)}: such a layer is constant "
+            "in every random copy, as a branch that starts at zero is. Choose the block around it.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    if broken := [name for name, z in factors.items() if np.isnan(z.sum())]:
+        warnings.warn(
+            f"the baseline is NaN for {', '.join(broken)}: a random copy gave NaN or inf there.",
+            RuntimeWarning,
+            stacklevel=3,
+        )

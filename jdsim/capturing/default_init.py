@@ -1,0 +1,37 @@
+"""The starting value of a parameter whose own initialiser is not known."""
+
+import re
+import warnings
+from collections.abc import Sequence
+
+_ZERO = re.compile(r"(^|_)(bias|biases|beta|b|offset|mean)($|_)")
+_ONE = re.compile(r"(^|_)(scale|gamma|gain|g|weight|var|sigma|temperature)\d*($|_)")
+_TABLE = re.compile(r"emb|token|pos|cls|class|latent|quer(y|ies)$")
+
+
+def mean_and_std(name: str, shape: Sequence[int], fan_in: int) -> tuple[float, float]:
+    """Biases are 0 and scales are 1. All else is normal, with a variance of 1 / fan-in.
+
+    A row of a table, such as a class token or a position's embedding, has a norm near 1.
+    """
+    name = name.lower()
+    if name == "negative_slope":  # Flax's PReLU
+        return 0.01, 0.0
+    if _ZERO.search(name):
+        return 0.0, 0.0
+    is_vector = sum(size > 1 for size in shape) <= 1
+    if not shape or (is_vector and _ONE.search(name)):
+        return 1.0, 0.0
+    return 0.0, max(1, shape[-1] if _TABLE.search(name) or len(shape) == 1 else fan_in) ** -0.5
+
+
+def warn_kept(names: list[str]) -> None:
+    """A stored array that is no parameter may be a constant or may have been learned."""
+    if names:
+        others = f" and {len(names) - 1} more" if names[1:] else ""
+        warnings.warn(
+            f"the untrained copy keeps {names[0]}{others}: an array that is neither a parameter "
+            "nor a running statistic is taken to be a constant. If it was learned, pass a function "
+            "that builds a new model as randomize=.",
+            stacklevel=4,
+        )

@@ -1,0 +1,191 @@
+"""Random copies of PyTorch models, timm's and transformers' included.
+
+No one call of those libraries resets everything. So an untrained copy starts out as NaN, their
+initialisers fill it in, and what is still NaN gets the default rule.
+"""
+
+import contextlib
+import copy
+import math
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jaxtyping import PRNGKeyArray
+from torch import Tensor, nn
+
+from jdsim.capturing.default_init import mean_and_std, warn_kept
+
+# The magnitude of a weight-normalised layer, and its direction, in torch's two spellings.
+_DIRECTIONS = {"weight_g": "weight_v", "original0": "original1"}
+# Spectral norm's running estimates of its singular vectors.
+_SINGULAR_VECTORS = ("_u", "_v", "weight_u", "weight_v")
+
+
+def std(weights: Tensor) -> float:
+    return float(weights.std(correction=0))
+
+
+def normal(like: Tensor, key: None, std: float) -> Tensor:
+    return float(std) * torch.randn_like(like)
+
+
+def shuffled(weights: Tensor, key: None) -> Tensor:
+    return weights.flatten()[torch.randperm(weights.numel())].reshape(weights.shape)
+
+
+def with_parameters(
+    model: nn.Module, key: PRNGKeyArray, change: Callable[[Tensor, None], Tensor]
+) -> nn.Module:
+    """A copy in which `change` has replaced each parameter. It draws from torch's generator."""
+    with _seeded(key):
+        return _placed_like(model, _copy(model, lambda p: change(_on_cpu(p), None), _on_cpu))
+
+
+def untrained(model: nn.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) -> nn.Module:
+    saved = model.state_dict(keep_vars=True)
+    # A buffer that checkpoints leave out, such as a causal mask, cannot have been learned.
+    saved_ids = {id(tensor) for tensor in saved.values()}
+
+    def blank(tensor: Tensor) -> Tensor:
+        if id(tensor) in saved_ids and tensor.is_floating_point():
+            return torch.full(tensor.shape, math.nan, dtype=_working_dtype(tensor))
+        return _on_cpu(tensor)
+
+    with _seeded(key):
+        fresh = _copy(model, blank, blank)
+        # The cache keeps what an initialiser writes into a weight that is computed from others.
+        with nn.utils.parametrize.cached():
+            for module in _children_first(fresh):
+                _run_initializers(module)
+            for module in fresh.modules():
+                _store_computed_weights(module)
+        kept = []
+        for prefix, module in fresh.named_modules():
+            for name in _fill_by_rule(module):
+                kept.append(f"{prefix}.{name}".lstrip("."))
+                module.get_buffer(name).copy_(model.get_buffer(kept[-1]))
+        warn_kept(kept)
+        return _placed_like(model, fresh)
+
+
+@contextlib.contextmanager
+def _seeded(key: PRNGKeyArray) -> Iterator[None]:
+    """All draws are made on the CPU, so a key gives one copy whatever the model's device."""
+    seed = np.asarray(jax.random.bits(key, (2,), "uint32")).view(np.uint64).item()
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _working_dtype(tensor: Tensor) -> torch.dtype:
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor.dtype
+    return torch.float32
+
+
+def _on_cpu(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", _working_dtype(tensor), copy=True)
+
+
+def _copy(
+    model: nn.Module, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor]
+) -> nn.Module:
+    """A deep copy with other tensors. Those that were tied stay tied."""
+    quantized = [name for name, p in model.named_parameters() if not p.is_floating_point()]
+    if quantized := quantized or [name for name in model.state_dict() if "_packed_params" in name]:
+        raise TypeError(
+            f"{quantized[0]} does not hold floats, so it cannot be drawn anew. Pass the model as "
+            "it was before it was quantised."
+        )
+    memo: dict[int, Any] = {id(b): buffer(b) for b in model.buffers()}
+    memo |= {id(p): nn.Parameter(parameter(p), p.requires_grad) for p in model.parameters()}
+    # The older weight norm keeps its result as an attribute, and computes it anew for each call.
+    computed = (vars(module)["weight"] for module in model.modules() if _older_source(module))
+    memo |= {id(weight): torch.full(weight.shape, math.nan) for weight in computed}
+    return copy.deepcopy(model, memo)
+
+
+def _placed_like(model: nn.Module, other: nn.Module) -> nn.Module:
+    """Give each tensor of `other` the device and dtype that it has in `model`."""
+    originals = _tensors(model)
+    for name, tensor in _tensors(other).items():
+        tensor.data = tensor.data.to(originals.get(name, tensor))
+    return other
+
+
+def _tensors(module: nn.Module, *, recurse: bool = True) -> dict[str, Tensor]:
+    options = {"recurse": recurse, "remove_duplicate": False}
+    return dict(module.named_parameters(**options)) | dict(module.named_buffers(**options))
+
+
+def _children_first(module: nn.Module) -> Iterator[nn.Module]:
+    """The order of constructors, in which a parent's initialiser overrides its children's."""
+    for child in module.children():
+        yield from _children_first(child)
+    yield module
+
+
+def _run_initializers(module: nn.Module) -> None:
+    # transformers skips the modules that carry this mark.
+    vars(module).pop("_is_hf_initialized", None)
+    packages = {kind.__module__.partition(".")[0] for kind in type(module).__mro__}
+    methods = ["reset_parameters", "_reset_parameters"]
+    methods += ["init_weights"] if "timm" in packages else []
+    methods += ["initialize_weights"] if "transformers" in packages else []
+    for method in methods:
+        if hasattr(type(module), method):
+            getattr(module, method)()
+    if "timm" in packages and "architecture" in vars(module).get("pretrained_cfg", {}):
+        _take_from_timm(module)
+
+
+def _older_source(module: nn.Module) -> str | None:
+    """The parameter that the older weight norm, spectral norm or pruning computes `weight` from."""
+    names = (name for name in ("weight_v", "weight_orig") if name in module._parameters)
+    return next(names, None) if "weight" in vars(module) else None
+
+
+def _store_computed_weights(module: nn.Module) -> None:
+    if source := _older_source(module):
+        module.get_parameter(source).copy_(vars(module)["weight"])
+    for name, steps in getattr(module, "parametrizations", {}).items():
+        weight = getattr(module, name)
+        if all(hasattr(step, "right_inverse") for step in steps) and not weight.isnan().any():
+            setattr(module, name, weight)
+
+
+def _take_from_timm(model: nn.Module) -> None:
+    """Many timm models initialise only in their constructor, so build one and take what fits.
+
+    That one cannot stand in for the copy: it lacks the user's arguments and later changes.
+    """
+    timm, architecture = sys.modules["timm"], vars(model)["pretrained_cfg"]["architecture"]
+    if timm.is_model(architecture):
+        built = timm.create_model(architecture).state_dict()
+        for name, tensor in _tensors(model).items():
+            if name in built and built[name].shape == tensor.shape and tensor.is_floating_point():
+                tensor.copy_(built[name])
+
+
+def _fill_by_rule(module: nn.Module) -> list[str]:
+    """Draw the module's own tensors that are still NaN. Returns those that may be constants."""
+    tensors, constants = _tensors(module, recurse=False), []
+    blank = [name for name, tensor in tensors.items() if tensor.isnan().any()]
+    for name in blank:
+        tensor = tensors[name]
+        # A frozen batch norm holds its scale and bias as buffers too.
+        is_learned = "running_var" in tensors or name in _SINGULAR_VECTORS
+        if isinstance(tensor, nn.Parameter) or is_learned:
+            mean, spread = mean_and_std(name, tensor.shape, math.prod(tensor.shape[1:]))
+            tensor.copy_(tensor.where(~tensor.isnan(), mean + normal(tensor, None, spread)))
+        else:
+            constants.append(name)
+    for magnitude, direction in _DIRECTIONS.items():
+        if magnitude in blank and direction in tensors:
+            squares = tensors[direction].square().sum_to_size(tensors[magnitude].shape)
+            tensors[magnitude].copy_(squares.sqrt())
+    return constants

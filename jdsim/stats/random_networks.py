@@ -1,0 +1,192 @@
+"""The scores of pairs of random networks: what two models share without any learning."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import PRNGKeyArray
+from tqdm.auto import trange
+
+from jdsim.capturing.batches import is_stream
+from jdsim.capturing.capture import capture
+from jdsim.capturing.copy_layers import Copies, Randomize
+from jdsim.capturing.random_copies import untrained
+from jdsim.measures.arguments import Data, check_count, describe_bytes
+from jdsim.measures.base import Measure, check_measure
+from jdsim.measures.dcka import DCKA
+from jdsim.stats.loading import MAX_CHUNK_BYTES
+from jdsim.sweeps.draws import as_key
+from jdsim.sweeps.plan import parse_memory
+from jdsim.sweeps.sweep import sweep
+
+if TYPE_CHECKING:
+    import xarray
+
+Layers = dict[str, Any]
+
+_CAPTURE_OPTIONS = {"layers", "pool", "pool_mask", "standardize", "model_kwargs", "batch_size"}
+
+
+def random_network_scores(
+    model: Any,
+    *args: Any,
+    key: PRNGKeyArray,
+    randomize: Randomize = untrained,
+    inputs: Data = None,
+    model_y: Any = None,
+    args_y: tuple | None = None,
+    inputs_y: Data = None,
+    options_y: Mapping[str, Any] | None = None,
+    measure: Measure = DCKA(),
+    pairs: int = 50,
+    memory: float | str | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> xarray.DataArray:
+    """Score independent pairs of random copies of one model, or of two (Cui et al. 2022, 4.1).
+
+    The result is the null for `jdsim.stats.null_test`, which gives thresholds and p-values, for
+    `jdsim.stats.detection`, and for the plots. Small NNX networks run in vmapped chunks, and a
+    large one alone, on as many rows at a time as `memory` allows. Other kinds run one at a time.
+
+    Args:
+        model: A Flax NNX module, a bound Linen module, or a PyTorch module.
+        *args: Its arguments, on the examples that the real networks were scored on: arrays, or a
+            data loader that gives them in the same order each time.
+        key: Draws the networks. More pairs from one key begin with the same ones, and none is
+            among those of `baseline`.
+        randomize: Makes a random network from the model and a key. For NNX it must work under
+            `vmap`, as `untrained`, `reinitialize`, `add_noise` and `permute_weights` do.
+        inputs: The confounder, raw or prepared, or a mapping with one for each layer, such as a
+            `baseline`. Or a function that makes either from a network's own captured layers.
+        model_y: A second model, of any kind. Each pair then holds a copy of each, and every layer
+            of the first is scored against every layer of the second.
+        args_y, inputs_y: The second model's tuple of arguments, and its confounder. By default
+            they are the first's.
+        options_y: The `**options` that differ for the second model.
+        measure: Any measure, with its options.
+        pairs: How many. A p-value of 0.05 takes 19.
+        memory: The budget for running NNX networks, and for scoring, as for `sweep`.
+        progress: Show a progress bar if standard error is a terminal.
+        **options: `layers`, `pool`, `pool_mask`, `standardize`, `model_kwargs` or `batch_size`, as
+            for `capture`.
+
+    Returns:
+        The scores over `pair` and `layer`, or with `model_y` over `pair`, `x` and `y`.
+
+    >>> from flax import nnx
+    >>> rngs = nnx.Rngs(0)
+    >>> model = nnx.Sequential(nnx.Linear(8, 8, rngs=rngs), nnx.relu, nnx.Linear(8, 8, rngs=rngs))
+    >>> x = jax.random.normal(jax.random.key(0), (16, 8))
+    >>> null = random_network_scores(model, x, key=jax.random.key(1), inputs=x, pairs=19)
+    >>> dict(null.sizes)
+    {'pair': 19, 'layer': 2}
+    """
+    import xarray
+
+    key = as_key(key)
+    check_measure(measure)
+    check_count("pairs", pairs)
+    if unknown := {*options, *(options_y or {})} - _CAPTURE_OPTIONS:
+        raise TypeError(f"random_network_scores has no option {min(unknown)!r}.")
+    if model_y is None and (args_y is not None or options_y is not None):
+        raise ValueError("args_y and options_y are for a second model. Pass model_y too.")
+    if not isinstance(args_y, tuple | None):
+        raise TypeError(
+            f"args_y is a {type(args_y).__name__}, but must be a tuple of the second model's "
+            "arguments, such as (images,)."
+        )
+    confounder = _confounder(measure, inputs)
+    confounder_y = confounder if inputs_y is None else _confounder(measure, inputs_y)
+    budget = parse_memory(memory, jax.local_devices()[:1])
+    copies = Copies(model, args, randomize, options)
+    if model_y is None:
+        xs = ys = _captures(copies, key, range(2 * pairs), budget)
+    else:
+        own = options | dict(options_y or {})
+        copies_y = Copies(model_y, args if args_y is None else args_y, randomize, own)
+        xs = _captures(copies, key, range(0, 2 * pairs, 2), budget)
+        ys = _captures(copies_y, key, range(1, 2 * pairs, 2), budget)
+
+    def score(x: Layers, y: Layers) -> xarray.DataArray:
+        return sweep(
+            x,
+            y,
+            inputs=confounder(x),
+            inputs_y=confounder_y(y),
+            measure=measure,
+            match="layer" if model_y is None else None,
+            memory=budget,
+            progress=False,
+        )
+
+    bar = trange(pairs, desc="random pairs", disable=None if progress else True, leave=False)
+    scores = [score(next(xs), next(ys)) for _ in bar]
+    return xarray.concat(scores, "pair").assign_coords(pair=np.arange(pairs))
+
+
+def _confounder(measure: Measure, inputs: Data) -> Callable[[Layers], Data]:
+    """From a network's layers to their confounder. One that all networks share is prepared once."""
+    if callable(inputs):
+        return inputs
+    if not isinstance(inputs, Mapping):
+        shared = measure.prepare_inputs(inputs)
+        return lambda layers: shared
+    prepared = dict(inputs)
+
+    def by_layer(layers: Layers) -> Data:
+        for name in layers.keys() & prepared.keys():
+            prepared[name] = measure.prepare_inputs(prepared[name])
+        return prepared
+
+    return by_layer
+
+
+def _captures(copies: Copies, key: PRNGKeyArray, numbers: range, budget: float) -> Iterator[Layers]:
+    """The layers of each numbered random network in turn."""
+    chunk, options = 1, {}
+    if isinstance(copies.model, nnx.Module) and not is_stream(copies.args):
+        chunk, options = _fit_to_budget(copies, budget)
+    chunk = min(chunk, len(numbers))
+
+    def run(number: Any) -> Layers:
+        own_key = jax.random.fold_in(key, number)
+        return OrderedDict(copies.capture(own_key, progress=False, **options))
+
+    if chunk < 2:
+        yield from map(run, numbers)
+        return
+    for start in numbers[::chunk]:
+        # The last chunk is as large as the others, so it is not compiled anew.
+        stack = jax.device_get(jax.vmap(run)(start + numbers.step * np.arange(chunk)))
+        yield from (jax.tree.map(itemgetter(i), stack) for i in range(chunk))
+
+
+def _fit_to_budget(copies: Copies, budget: float) -> tuple[int, dict[str, int]]:
+    """How many NNX networks may run at once, and a batch size if one must not see all rows."""
+    keywords = copies.options.get("model_kwargs")
+    everything = jax.eval_shape(
+        lambda: capture(copies.model, *copies.args, model_kwargs=keywords, progress=False)
+    )
+    # The outputs of all modules bound what a pass holds at once.
+    weights, outputs = _bytes(copies.model), _bytes(everything)
+    rows = len(next(iter(everything.values())))
+    fitting = int(rows * (budget - weights) // outputs)
+    if fitting < 1:
+        raise ValueError(
+            f"one random network would need about {describe_bytes(weights + outputs / rows)} for "
+            f"a single row, but memory is {describe_bytes(budget)}. Raise memory."
+        )
+    needs_batches = fitting < rows and copies.options.get("batch_size") is None
+    chunk = int(min(budget, MAX_CHUNK_BYTES) // (weights + outputs))
+    return chunk, {"batch_size": fitting} if needs_batches else {}
+
+
+def _bytes(tree: Any) -> int:
+    return sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(tree) if hasattr(a, "dtype"))
