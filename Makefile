@@ -33,6 +33,7 @@ lint: $(VENV)/.lint $(VENV)/.demo
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # simtorch asks for torchvision, which it never imports.
 bench: $(VENV)/.bench

@@ -3,34 +3,47 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jdsim import moments
-from jdsim.measures.base import Measure
+from jdsim import moments, stats
+from jdsim.core.confounders import Confounders
+from jdsim.core.measure import Measure
+from jdsim.core.version import __version__ as __version__
 from jdsim.measures.blocks import deconfound, distances, gram, hsic, project_psd
+from jdsim.measures.cca import CCA
 from jdsim.measures.cka import CKA, cka
 from jdsim.measures.dcka import DCKA, dcka
-from jdsim.measures.loss import dcka_loss
+from jdsim.measures.deconfounded import Deconfounded
+from jdsim.measures.distance_correlation import DistanceCorrelation
+from jdsim.measures.mutual_knn import MutualKNN
 from jdsim.measures.pairwise import pairwise
-from jdsim.measures.regularizer import dcka_regularizer
+from jdsim.measures.predictivity import Predictivity
+from jdsim.measures.procrustes import Procrustes
 from jdsim.measures.rsa import DRSA, RSA, drsa, rsa
 from jdsim.stats.diagnostics import diagnose
 from jdsim.stats.intervals import interval
 from jdsim.stats.permutations import permutation_test
-from jdsim.sweeps.store import load_store
-from jdsim.sweeps.stream import stream
+from jdsim.storage.store import load_store
+from jdsim.streams.stream import stream
 from jdsim.sweeps.sweep import sweep
+from jdsim.training.loss import dcka_loss
+from jdsim.training.regularizer import dcka_regularizer
 
 if TYPE_CHECKING:
     from jdsim.capturing.baseline import baseline
     from jdsim.capturing.capture import capture
 
-__version__ = "0.1.0"
-
 __all__ = [
+    "CCA",
     "CKA",
     "DCKA",
     "DRSA",
     "RSA",
+    "Confounders",
+    "Deconfounded",
+    "DistanceCorrelation",
     "Measure",
+    "MutualKNN",
+    "Predictivity",
+    "Procrustes",
     "baseline",
     "capture",
     "cka",
@@ -50,6 +63,7 @@ __all__ = [
     "permutation_test",
     "project_psd",
     "rsa",
+    "stats",
     "stream",
     "sweep",
 ]

@@ -1,7 +1,6 @@
 """The `jdsim` command."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,14 +12,14 @@ import typer
 import xarray
 from typer import Argument, Option
 
-from jdsim import CKA, DCKA, DRSA, RSA, Measure, diagnose, io, sweep
-from jdsim.measures.arguments import check_choice
-from jdsim.report import columns, print_diagnoses, print_scores, save_picture
+from jdsim import Confounders, Measure, diagnose, io, sweep
+from jdsim.commands.measure_flags import NAMES, build_measures
+from jdsim.commands.report import columns, print_diagnoses, print_scores, save_picture
 from jdsim.stats.diagnostics import LITTLE_KEPT, Diagnosis
 from jdsim.stats.levels import check_level
+from jdsim.storage.sources import Archive, in_memory
 from jdsim.sweeps.entries import gather
 from jdsim.sweeps.preparing import Inspector
-from jdsim.sweeps.sources import Archive, in_memory
 
 app = typer.Typer(
     help="How alike are two neural networks, beyond what their inputs explain?",
@@ -29,7 +28,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_MEASURES: dict[str, type[Measure]] = {"cka": CKA, "dcka": DCKA, "rsa": RSA, "drsa": DRSA}
 _OF_MEASURES: dict[str, Any] = {"rich_help_panel": "Options of the measures", "show_default": False}
 _OF_SWEEP: dict[str, Any] = {"rich_help_panel": "Options of the sweep"}
 _OF_STATISTICS: dict[str, Any] = {"rich_help_panel": "Statistics"}
@@ -38,14 +36,17 @@ _OF_STATISTICS: dict[str, Any] = {"rich_help_panel": "Statistics"}
 @app.command()
 def compare(
     a: Annotated[Path, Argument(help="A .npy, .npz or .safetensors file, or a folder of them.")],
-    b: Annotated[Path | None, Argument(help="The same. Without it, A meets itself.")] = None,
+    b: Annotated[
+        Path | None, Argument(help="A second such path. Without it, A is compared with itself.")
+    ] = None,
     inputs: Annotated[
-        Path | None, Option(help="The confounder: one array, or one for each name in A.")
+        list[Path] | None,
+        Option(help="A confounder: one array, or one for each name in A. May be repeated."),
     ] = None,
-    inputs_y: Annotated[Path | None, Option(help="A confounder of its own for B.")] = None,
-    measure: Annotated[
-        list[str] | None, Option(help="cka, dcka (the default), rsa or drsa. May be repeated.")
+    inputs_y: Annotated[
+        list[Path] | None, Option(help="The same for B, if it has its own.")
     ] = None,
+    measure: Annotated[list[str] | None, Option(help=f"{NAMES} May be repeated.")] = None,
     out: Annotated[Path | None, Option(help="Write the scores as .csv or .nc.")] = None,
     plot: Annotated[Path | None, Option(help="Draw them as .png, .pdf or .svg.")] = None,
     kernel: Annotated[
@@ -62,7 +63,21 @@ def compare(
         str | None,
         Option(help="sqeuclidean, euclidean, cosine, correlation or precomputed.", **_OF_MEASURES),
     ] = None,
-    correlation: Annotated[str | None, Option(help="spearman or pearson.", **_OF_MEASURES)] = None,
+    correlation: Annotated[
+        str | None, Option(help="spearman, pearson, rho_a or partial_spearman.", **_OF_MEASURES)
+    ] = None,
+    variance: Annotated[
+        float | None, Option(help="The share that SVCCA keeps.", **_OF_MEASURES)
+    ] = None,
+    weighted: Annotated[bool | None, Option(help="Make CCA into PWCCA.", **_OF_MEASURES)] = None,
+    k: Annotated[int | None, Option(help="Neighbours, for mutual-knn.", **_OF_MEASURES)] = None,
+    ridge: Annotated[float | None, Option(help="Of predictivity.", **_OF_MEASURES)] = None,
+    directions: Annotated[
+        int | None,
+        Option(
+            help="Remove this many of the confounder's leading directions first.", **_OF_MEASURES
+        ),
+    ] = None,
     match: Annotated[
         str | None, Option(help="'layer' compares only layers of one name.", **_OF_SWEEP)
     ] = None,
@@ -91,21 +106,29 @@ def compare(
         "method": method,
         "distance": distance,
         "correlation": correlation,
+        "variance": variance,
+        "weighted": weighted,
+        "k": k,
+        "ridge": ridge,
+        "directions": directions,
     }
     with _plain_messages():
-        measures = _build_measures(measure or ["dcka"], options)
-        if inputs is None and any(one.deconfounded for one in measures):
-            raise ValueError("dcka and drsa need --inputs FILE. Without one, use --measure cka.")
+        titled = build_measures(measure or ["dcka"], options)
+        measures = list(titled.values())
+        if not inputs and any(one.deconfounded for one in measures):
+            raise ValueError("deconfounding needs --inputs FILE. Without one, use --measure cka.")
         if diagnostics and not any(one.deconfounded for one in measures):
-            raise ValueError("--diagnostics checks a regression, which only dcka and drsa have.")
+            raise ValueError(
+                "--diagnostics checks a regression, which only dcka and its like have."
+            )
         check_level(level)
         for path, formats in ((out, io.SCORE_FORMATS), (plot, io.PICTURE_FORMATS)):
             if path:
                 io.check_output(path, formats)
         xs, ys = io.load(a), None if b is None else io.load(b)
         settings: dict[str, Any] = {
-            "inputs": _load_confounder(inputs),
-            "inputs_y": _load_confounder(inputs_y),
+            "inputs": _load_confounders(inputs),
+            "inputs_y": _load_confounders(inputs_y),
             "match": match,
             "mesh": jax.sharding.Mesh(np.array(jax.devices()), ("devices",)) if mesh else None,
             "memory": memory,
@@ -116,7 +139,10 @@ def compare(
             settings |= {"resamples": resamples, "key": jax.random.key(seed)}
         # Diagnosing comes first, as it may refuse rows that the sweep would take.
         diagnoses = _diagnose_all(xs, ys, measures, settings) if diagnostics else []
-        results = {one: sweep(xs, ys, measure=one, **settings) for one in measures}
+        results = {
+            one: sweep(xs, ys, measure=one, **settings).rename(title)
+            for title, one in titled.items()
+        }
         table = [
             column for one, scores in results.items() for column in columns(scores, one, level)
         ]
@@ -140,26 +166,12 @@ def demo(
     with _plain_messages():
         io.check_output(plot, io.PICTURE_FORMATS)
         try:
-            from jdsim.demo import run
+            from jdsim.commands.demo import run
         except ModuleNotFoundError as error:
             raise ValueError(
                 f"the demo needs {error.name}: install jdsim's extra [demo]."
             ) from None
         run(plot, seed)
-
-
-def _build_measures(names: list[str], options: dict[str, Any]) -> list[Measure]:
-    """Each measure with those of the given options that it takes."""
-    given = {name: value for name, value in options.items() if value is not None}
-    measures, used = [], set()
-    for name in dict.fromkeys(part.strip().lower() for text in names for part in text.split(",")):
-        check_choice("--measure", name, _MEASURES)
-        taken = given.keys() & {field.name for field in dataclasses.fields(_MEASURES[name])}
-        measures.append(_MEASURES[name](**{option: given[option] for option in taken}))
-        used |= taken
-    if unused := sorted(given.keys() - used):
-        raise ValueError(f"--{unused[0]} is not an option of {' or '.join(names)}.")
-    return measures
 
 
 def _diagnose_all(
@@ -184,10 +196,13 @@ def _diagnose_all(
     return found
 
 
-def _load_confounder(path: Path | None) -> Any:
+def _load_confounders(paths: list[Path] | None) -> Any:
+    members = [_load_confounder(path) for path in paths or []]
+    return Confounders(*members) if members[1:] else next(iter(members), None)
+
+
+def _load_confounder(path: Path) -> Any:
     """A file's only array serves every layer. Several are matched by name."""
-    if path is None:
-        return None
     loaded = io.load(path)
     assert isinstance(loaded, Archive)
     first, *others = loaded.sources.values()

@@ -15,9 +15,9 @@ import numpy as np
 import safetensors
 import xarray
 
-from jdsim.sweeps.atomic import replacing
-from jdsim.sweeps.layer_folder import read_index
-from jdsim.sweeps.sources import Archive, Source, in_memory, npz_preview, stand_in
+from jdsim.storage.atomic import replacing
+from jdsim.storage.layer_folder import read_index
+from jdsim.storage.sources import Archive, Source, in_memory, npz_preview, stand_in
 
 __all__ = ["load", "save"]
 

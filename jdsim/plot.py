@@ -222,7 +222,7 @@ def _titled(scores: xarray.DataArray | Several) -> list[tuple[str, xarray.DataAr
 
 def _title(scores: xarray.DataArray) -> str:
     name = str(scores.name or "")
-    return {"DCKA": "dCKA", "DRSA": "dRSA"}.get(name, name)
+    return {"DCKA": "dCKA", "DRSA": "dRSA", "Deconfounded(CKA)": "dCKA"}.get(name, name)
 
 
 def _limits(results: list[xarray.DataArray]) -> tuple[float, float]:

@@ -9,7 +9,7 @@ import reference
 from sklearn.datasets import load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
 
-from jdsim import CKA, DCKA, DRSA, RSA
+from jdsim import CKA, DCKA, DRSA, RSA, Deconfounded
 
 ROUTES = ["eigh", "lowrank", "polynomial"]
 EPS = np.finfo(np.float32).eps
@@ -59,6 +59,10 @@ def patches(n, side):
 
 
 def expected(measure, x, y, inputs=None, inputs_y=None):
+    if isinstance(measure, Deconfounded):
+        sides = (x, inputs), (y, inputs if inputs_y is None else inputs_y)
+        features = (reference.residual_features(*side, measure.directions) for side in sides)
+        return expected(measure.measure, *features)
     options = dataclasses.asdict(measure)
     for cost in ("method", "ranking", "max_bytes"):
         options.pop(cost, None)

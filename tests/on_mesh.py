@@ -26,12 +26,14 @@ from cases import ROUTES, assert_close, expected, gaussian, networks, tolerance,
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
+from test_protocol import Coverage, coverage
 from test_sweep import OnDemand
 
 from jdsim import (
     CKA,
     DCKA,
     DRSA,
+    Confounders,
     capture,
     dcka_loss,
     dcka_regularizer,
@@ -41,10 +43,10 @@ from jdsim import (
     project_psd,
     sweep,
 )
+from jdsim.core import columns, steps
+from jdsim.core.draws import half_sample
 from jdsim.linalg.column_sums import ColumnSum
-from jdsim.measures import steps
-from jdsim.sweeps import columns, kernels
-from jdsim.sweeps.draws import half_sample
+from jdsim.sweeps import kernels
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.placement import Split
 from jdsim.sweeps.plan import Plan
@@ -71,6 +73,11 @@ def spread():
     own = {i: np.sin(Z * (1 + i)) for i in LAYERS}
     wanted = [[reference.dcka(LAYERS[i], Y, own[i], Z)] for i in LAYERS]
     assert_close(sweep(LAYERS, ys, inputs=own, inputs_y=Z, mesh=three), wanted, 1e-5)
+
+
+def own_measures():
+    wanted = [[coverage(x, y) for y in LAYERS.values()] for x in LAYERS.values()]
+    assert_close(sweep(LAYERS, measure=Coverage(), mesh=MESH), wanted, 1e-5)
 
 
 def abstract(tree, sharding):
@@ -128,14 +135,14 @@ def split_matrix():
     summed = ColumnSum(abstract(m, rows), *abstract((np.float32(1), np.True_), whole))
     mask = abstract(np.ones(n, bool), whole)
     for measure in (DCKA(method="polynomial"), DCKA(kernel="rbf", method="polynomial")):
-        assert_never_whole(columns.add_block.lower(measure, summed, block, mask), n)
+        assert_never_whole(columns.add_block.lower(measure.data_kind, summed, block, mask), n)
         assert_never_whole(steps.prepare_inputs.lower(measure, summed, mask), n)
         assert_never_whole(kernels.prepare_split.lower(measure, MESH, summed, summed, mask), n)
 
 
 def split_sweep(store=None):
     x, y, z = triple(n=203, p=250, q=30, p0=40)
-    xs = {"x": x, "y": y}
+    xs, z = {"x": x, "y": y}, Confounders(z[:, :30], z[:, 30:]) if store else z
     for measure in (DCKA(), CKA(kernel="rbf", debiased=True)):
         budget = Plan(measure, 2**19).needed_bytes(203, 250, 40, 4) / 2
         with pytest.raises(ValueError, match="more devices in mesh="):
@@ -244,6 +251,7 @@ def two_hosts():
     with pytest.raises((ValueError, RuntimeError), match=r"xs\['bad'\] has 59"):
         sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)
     split_sweep(FOLDER)
+    own_measures()
 
 
 globals()[sys.argv[1]]()

@@ -11,13 +11,13 @@ import pytest
 import reference
 import scipy.stats
 import xarray
-from cases import assert_close, triple
+from cases import assert_close, expected, triple
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
-from jdsim import io
+from jdsim import Confounders, Deconfounded, MutualKNN, io
 from jdsim.cli import app
-from jdsim.sweeps.draws import half_sample
+from jdsim.core.draws import half_sample
 
 X, Y, Z = triple()
 LAYERS = {"block10": X, "block2": Y}
@@ -90,6 +90,23 @@ def test_bad_statistics_flags(flags, message):
     result = compare(f"a.npz --measure cka {flags}")
     assert result.exit_code == 1
     assert message in result.stderr
+
+
+def test_other_measures_and_repeated_inputs():
+    np.savez("own.npz", block10=Z**2, block2=Z**3)
+    names = "--measure svcca,pwcca --measure deconfounded-mutual-knn --measure dcka"
+    result = compare(
+        f"a.npz b.npy --inputs z.npy --inputs own.npz --inputs-y z.npy {names} --k 5 --out s.csv"
+    )
+    assert result.exit_code == 0
+    row, inputs = read_csv("s.csv")[0], Confounders(Z, Z**2)
+    wanted = {
+        "SVCCA": reference.cca(X, X**2, variance=0.99),
+        "PWCCA": reference.cca(X, X**2, weighted=True),
+        "Deconfounded(MutualKNN)": expected(Deconfounded(MutualKNN(k=5)), X, X**2, inputs, Z),
+        "DCKA": reference.dcka(X, X**2, inputs, Z),
+    }
+    assert_close([float(row[name]) for name in wanted], list(wanted.values()), 1e-5)
 
 
 def test_bfloat16():
@@ -171,7 +188,7 @@ def test_other_bad_files_and_flags():
     assert_refused("empty --measure cka", "empty holds no")
     assert_refused("b.npy --inputs a.npz", "a.npz", "no confounder")
     assert_refused("a.npz", "--inputs")
-    assert_refused("a.npz --measure cca", "'cca'", "'drsa'")
+    assert_refused("a.npz --measure cosine", "'cosine'", "'drsa'")
     assert_refused("a.npz --measure cka --distance cosine", "--distance")
     assert_refused("a.npz --measure cka --out s.xlsx", "s.xlsx", ".csv")
     np.savez("a/model.npz", x=X)

@@ -12,8 +12,7 @@ import xarray
 from flax import nnx
 
 import jdsim
-from jdsim import models
-from jdsim.stats import intervals, null, protocols
+from jdsim import models, stats
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -26,9 +25,9 @@ PAGES = [
 
 DOCUMENTED = {
     name: getattr(module, name)
-    for module in (jdsim, intervals, models, null, protocols)
+    for module in (jdsim, models, stats)
     for name in module.__all__
-    if name != "Measure"
+    if name not in ("Measure", "stats", "Diagnosis", "Interval", "PermutationTest")
 }
 
 

@@ -39,6 +39,7 @@ def run_together(*commands):
         *(
             pytest.param(check, marks=pytest.mark.slow)
             for check in (
+                "own_measures",
                 "memory_falls",
                 "split_matrix",
                 "split_sweep",

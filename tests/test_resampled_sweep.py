@@ -11,10 +11,10 @@ from cases import assert_close, triple
 from test_sweep import OnDemand
 
 from jdsim import CKA, DCKA, load_store, sweep
+from jdsim.core.draws import half_sample
 from jdsim.stats.intervals import sweep_intervals
 from jdsim.stats.protocols import detection
 from jdsim.sweeps import kernels
-from jdsim.sweeps.draws import half_sample
 
 KEY = jax.random.key(0)
 X, Y, Z = triple(31, 40, 40, 32)

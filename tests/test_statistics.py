@@ -1,6 +1,7 @@
 """Diagnostics, intervals and permutation tests for one pair, against the float64 reference."""
 
 import itertools
+from functools import partial
 
 import jax
 import numpy as np
@@ -10,10 +11,11 @@ import scipy.stats
 from cases import assert_close, expected, gaussian, networks, tolerance, triple
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import pdist, squareform
+from test_hard_inputs import largest_array
 
 from jdsim import CKA, DCKA, DRSA, RSA, diagnose, interval, permutation_test
-from jdsim.stats import loading, permutations
-from jdsim.sweeps.draws import half_sample
+from jdsim.core.draws import half_sample
+from jdsim.stats import diagnostics, loading, permutations
 
 KEY = jax.random.key(0)
 N = 41
@@ -187,6 +189,7 @@ def fit(measure, x, inputs):
     else:
         k, k0 = (g / np.trace(g) for g in (reference.gram(a, measure.kernel) for a in (x, inputs)))
     size = np.linalg.norm(k)
+    squares = np.linalg.eigvalsh(reference.center(squareform(k) if k.ndim == 1 else k)) ** 2
     if getattr(measure, "debiased", False):
         k, k0 = map(reference.u_center, (k, k0))
     total = np.sum((k - k.mean() * measure.intercept) ** 2)
@@ -209,6 +212,7 @@ def fit(measure, x, inputs):
         "bic": k.size * np.log(left) + np.log(k.size) * np.array([len(p) for p in powers]),
         "kept": np.linalg.norm(compared) / size,
         "dropped_mass": dropped,
+        "top_share": squares.max() / squares.sum(),
         "durbin_watson": np.sum(np.diff(series) ** 2) / np.sum(series**2),
     }
 
@@ -232,6 +236,19 @@ def test_diagnose(measure, data):
         atol = 0.02 if name == "bic" else 1e-5
         assert_allclose(getattr(result, name), wanted, rtol=1e-5, atol=atol, err_msg=name)
     assert "residual" not in repr(result)
+
+
+@pytest.mark.parametrize("measure", [DCKA(), DCKA(psd=False, debiased=True)], ids=repr)
+def test_narrow_layers_are_diagnosed_without_a_square_array(measure, monkeypatch):
+    assert largest_array(partial(diagnose, measure=measure), *[(50_000, 8)] * 2) < 2**23
+    monkeypatch.setattr(diagnostics, "_BUILT_ENTRIES", 200 * 400)
+    x, _, inputs = triple(400)
+    result = diagnose(x, inputs, measure=measure)
+    for name, wanted in fit(measure, x, inputs).items():
+        is_estimated = name in ("polynomial_r2", "bic", "durbin_watson")
+        assert_allclose(
+            getattr(result, name), wanted, rtol=0.02 if is_estimated else 1e-5, err_msg=name
+        )
 
 
 def test_diagnose_says_when_little_is_left():
@@ -280,7 +297,8 @@ HUGE = np.broadcast_to(np.float32(1), (500_000, 4))
             "mask",
         ),
         (lambda: diagnose(X, Z, measure=CKA()), "no regression"),
-        (lambda: diagnose(HUGE, HUGE), "a sample of the rows"),
+        (lambda: diagnose(HUGE, HUGE, measure=DRSA()), "a sample of the rows"),
+        (lambda: diagnose(*WIDE[:2], measure=DCKA(max_bytes=5e4)), "raise memory and the"),
     ],
 )
 def test_errors(call, message):

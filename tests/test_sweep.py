@@ -12,8 +12,9 @@ from cases import assert_close, expected, gaussian, networks, tolerance, triple
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, sweep
+from jdsim.core import columns
 from jdsim.linalg import stacks
-from jdsim.sweeps import columns, kernels
+from jdsim.sweeps import kernels
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.plan import Plan
 
@@ -93,10 +94,10 @@ def compared(monkeypatch):
 
     monkeypatch.setattr(stacks, "inner", counting)
     kernels.compare_tile.clear_cache()
-    jdsim.measures.steps.compare_stacks.clear_cache()
+    jdsim.core.steps.compare_stacks.clear_cache()
     yield calls
     kernels.compare_tile.clear_cache()
-    jdsim.measures.steps.compare_stacks.clear_cache()
+    jdsim.core.steps.compare_stacks.clear_cache()
 
 
 def test_each_unordered_pair_is_computed_once(compared):

@@ -18,12 +18,7 @@ from tqdm.auto import trange
 
 from jdsim.capturing.copy_layers import Copies, Randomize
 from jdsim.capturing.random_copies import untrained
-from jdsim.linalg.column_sums import ColumnSum
-from jdsim.linalg.decompose import ridged_root
-from jdsim.linalg.guards import divide_or_zero
-from jdsim.linalg.normalize import center, scale_for, spread
-from jdsim.linalg.products import dot
-from jdsim.measures.arguments import (
+from jdsim.core.arguments import (
     DEFAULT_MAX_BYTES,
     Checked,
     as_matrix,
@@ -34,10 +29,14 @@ from jdsim.measures.arguments import (
     width,
     working_dtype,
 )
-from jdsim.measures.cka import CKA
-from jdsim.sweeps.columns import sum_columns
-from jdsim.sweeps.draws import as_key
-from jdsim.sweeps.layer_folder import check_writable, write_layers
+from jdsim.core.columns import sum_columns
+from jdsim.core.data_kinds import LinearFeatures
+from jdsim.core.draws import as_key
+from jdsim.linalg.column_sums import ColumnSum
+from jdsim.linalg.decompose import ridged_root
+from jdsim.linalg.guards import divide_or_zero
+from jdsim.linalg.normalize import unit_centered
+from jdsim.storage.layer_folder import check_writable, write_layers
 
 # A null numbers its networks from 0, so it never reaches this branch of the key.
 _KEY_BRANCH = np.uint32(2**32 - 1)
@@ -136,7 +135,7 @@ class _MeanGram:
 
     def add(self, index: int, layer: Checked, name: str) -> None:
         if self._is_square:
-            gram = sum_columns(CKA(), layer, name, _BLOCK_COLUMNS)
+            gram = sum_columns(LinearFeatures(), layer, name, _BLOCK_COLUMNS)
             self._values += np.asarray(_share_of_gram(gram, self._networks))
         else:
             columns = slice(index * width(layer), (index + 1) * width(layer))
@@ -163,10 +162,8 @@ def _empty_means(
 
 @partial(jax.jit, static_argnums=1)
 def _share_of_factor(layer: Checked, networks: int) -> Float[Array, "n p"]:
-    x = as_matrix(layer)
-    centered, finite = center(x, scale_for(spread(x)))
-    share = divide_or_zero(centered, jnp.sqrt(networks * dot(centered, centered)))
-    return jnp.where(finite, share, jnp.nan)
+    unit, finite = unit_centered(as_matrix(layer))
+    return jnp.where(finite, unit / networks**0.5, jnp.nan)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from jdsim.measures.arguments import Data, check_count
+from jdsim.core.arguments import Data, check_count
 
 
 class Batch(NamedTuple):

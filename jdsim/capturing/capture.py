@@ -17,8 +17,8 @@ from jdsim.capturing.libraries import is_torch
 from jdsim.capturing.pooling import Pool, check_pool
 from jdsim.capturing.selection import as_selectors
 from jdsim.capturing.standardizing import as_floats, standardize_in_place, standardized
-from jdsim.measures.arguments import Data, check_flags
-from jdsim.sweeps.layer_folder import write_layers
+from jdsim.core.arguments import Data, check_flags
+from jdsim.storage.layer_folder import write_layers
 
 
 def capture(

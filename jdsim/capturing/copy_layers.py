@@ -12,8 +12,8 @@ from jdsim.capturing.batches import Batch, batches, is_stream
 from jdsim.capturing.capture import capture
 from jdsim.capturing.libraries import is_torch
 from jdsim.capturing.random_copies import untrained
-from jdsim.measures.arguments import as_array
-from jdsim.sweeps.sources import digest
+from jdsim.core.arguments import as_array
+from jdsim.storage.sources import digest
 
 Randomize = Callable[[Any, PRNGKeyArray], Any]
 

@@ -44,15 +44,15 @@ def with_parameters(
     if isinstance(model, linen.Module):
         variables = dict(model.variables)
         return _rebind(model, variables | {"params": changed(variables.get("params", {}))})
-    graph, parameters, rest = nnx.split(model, nnx.Param, ...)
-    return nnx.merge(graph, changed(parameters), rest, copy=True)
+    graph, parameters, *rest = nnx.split(model, nnx.Param, ...)
+    return nnx.merge(graph, changed(parameters), *rest, copy=True)
 
 
 def untrained(model: Model, key: PRNGKeyArray, args: tuple, kwargs: dict[str, Any]) -> Model:
     if isinstance(model, linen.Module):
         made = flax_pass.initial_variables(model, key, args, kwargs) if args or kwargs else {}
         return _untrained_linen(model, key, made)
-    graph, learned, rest = nnx.split(model, (nnx.Param, nnx.BatchStat), ...)
+    graph, learned, *rest = nnx.split(model, (nnx.Param, nnx.BatchStat), ...)
     modules = {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
 
     def draw(names: tuple[str, ...], old: Weights, key: PRNGKeyArray) -> Weights:
@@ -64,8 +64,8 @@ def untrained(model: Model, key: PRNGKeyArray, args: tuple, kwargs: dict[str, An
             return jnp.full_like(old, names[-1] in ("scale", "var"))
         return _by_rule(names, old, key, _nnx_fan_in(module) if names[-1] == "kernel" else None)
 
-    warn_kept(_float_names(rest))
-    return nnx.merge(graph, _redraw(learned, key, draw), rest, copy=True)
+    warn_kept(_float_names(rest[0]))
+    return nnx.merge(graph, _redraw(learned, key, draw), *rest, copy=True)
 
 
 def _nnx_fan_in(module: nnx.Module | None) -> int | None:
@@ -139,4 +139,5 @@ def _rebind(model: linen.Module, variables: Any) -> linen.Module:
     assert model.scope is not None
     # New dicts, as a mutable scope writes into those that it is given.
     own = jax.tree.map(lambda leaf: leaf, variables)
-    return model.unbind()[0].bind(own, rngs=model.scope.rngs, mutable=model.scope.mutable)
+    rngs: Any = model.scope.rngs
+    return model.unbind()[0].bind(own, rngs=rngs, mutable=model.scope.mutable)

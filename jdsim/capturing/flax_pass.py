@@ -15,7 +15,7 @@ from jdsim.capturing.batches import Batch, Pass
 from jdsim.capturing.harvest import harvest, tag
 from jdsim.capturing.pooling import Pool, pooled
 from jdsim.capturing.selection import Output, Selection, Selector, part_names
-from jdsim.measures.arguments import as_array
+from jdsim.core.arguments import as_array
 
 # It is part of JAX's cache keys, so a jit inside the model is traced again, with tags.
 _tagger = jax.make_user_context()

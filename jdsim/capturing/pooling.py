@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Literal
 
-from jdsim.measures.arguments import check_choice
+from jdsim.core.arguments import check_choice
 
 Pool = Literal["mean", "first"] | Callable[[Any], Any] | None
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jdsim.capturing import flax_copies
 from jdsim.capturing.libraries import is_torch
-from jdsim.sweeps.draws import as_key
+from jdsim.core.draws import as_key
 
 Model = TypeVar("Model")
 Scalar = float | Float[Array, ""]

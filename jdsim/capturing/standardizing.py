@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from jdsim.measures.arguments import working_dtype
+from jdsim.core.arguments import working_dtype
 
 # A constant feature can differ by this many roundings between batches of different sizes.
 _CONSTANT_ROUNDINGS = 16

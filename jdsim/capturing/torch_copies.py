@@ -118,7 +118,7 @@ def _placed_like(model: nn.Module, other: nn.Module) -> nn.Module:
 
 
 def _tensors(module: nn.Module, *, recurse: bool = True) -> dict[str, Tensor]:
-    options = {"recurse": recurse, "remove_duplicate": False}
+    options: dict[str, Any] = {"recurse": recurse, "remove_duplicate": False}
     return dict(module.named_parameters(**options)) | dict(module.named_buffers(**options))
 
 
@@ -145,7 +145,7 @@ def _run_initializers(module: nn.Module) -> None:
 
 def _older_source(module: nn.Module) -> str | None:
     """The parameter that the older weight norm, spectral norm or pruning computes `weight` from."""
-    names = (name for name in ("weight_v", "weight_orig") if name in module._parameters)
+    names = (name for name in ("weight_v", "weight_orig") if hasattr(module, name))
     return next(names, None) if "weight" in vars(module) else None
 
 

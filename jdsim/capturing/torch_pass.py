@@ -13,7 +13,7 @@ import torch
 from jdsim.capturing.batches import Batch, Pass
 from jdsim.capturing.pooling import Pool, pooled
 from jdsim.capturing.selection import Output, Selection, Selector, part_names
-from jdsim.measures.arguments import as_array
+from jdsim.core.arguments import as_array
 
 # The attribute that counts a module's channels, and their axis in its output.
 _CHANNELS = {"out_channels": 1, "num_features": 1, "out_features": -1, "embedding_dim": -1}

@@ -5,9 +5,9 @@ import contextlib
 import numpy as np
 from jaxtyping import UInt8
 
+from jdsim.core.arguments import check_choice
 from jdsim.datasets.files import Folder, locate, reading
 from jdsim.datasets.images import Images
-from jdsim.measures.arguments import check_choice
 
 CORRUPTIONS = (
     *("gaussian_noise", "shot_noise", "impulse_noise", "speckle_noise"),

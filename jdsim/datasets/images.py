@@ -10,8 +10,8 @@ import psutil
 from jaxtyping import Int, UInt8
 from PIL import Image, ImageOps
 
+from jdsim.core.arguments import check_choice, check_count, describe_bytes
 from jdsim.datasets.files import Folder, locate, reading, search
-from jdsim.measures.arguments import check_choice, check_count, describe_bytes
 
 Split = Literal["train", "test"]
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jdsim.core.arguments import check_choice
 from jdsim.datasets.files import Folder, locate, reading
-from jdsim.measures.arguments import check_choice
 
 _STSB = "https://raw.githubusercontent.com/PhilipMay/stsb-multi-mt/main/data"
 _LANGUAGES = ["de", "en", "es", "fr", "it", "ja", "nl", "pl", "pt", "ru", "zh"]

@@ -66,3 +66,9 @@ def fold_triangle(matrix: Float[Array, "n n"]) -> Float[Array, "rows columns"]:
     long = matrix[:rows, 1 - odd :]
     short = matrix[::-1, ::-1][odd : odd + rows, : n - 1 + odd]
     return jnp.where(jnp.tri(rows, n - 1 + odd, k=odd - 1, dtype=bool), short, long)
+
+
+def unfold_triangle(folded: Float[Array, "i j"], n: int) -> Float[Array, "n n"]:
+    """The strict upper triangle that `fold_triangle` took, with zeros elsewhere."""
+    square = jax.ShapeDtypeStruct((n, n), folded.dtype)
+    return jax.linear_transpose(fold_triangle, square)(folded)[0]

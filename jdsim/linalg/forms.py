@@ -63,3 +63,11 @@ def inner(a: Form, b: Form) -> Float[Array, ""]:
 
 def squared_norm(form: Form) -> Float[Array, ""]:
     return inner(form, form)
+
+
+def column_count(k: Form) -> int:
+    return (k.left if isinstance(k, Factor) else k.matrix).shape[1]
+
+
+def trace(k: Form) -> Float[Array, ""]:
+    return jnp.trace(k.matrix) if isinstance(k, Dense) else jnp.sum(k.left**2, axis=1).sum()

@@ -1,7 +1,8 @@
 """Arithmetic and control flow that stay finite, and cheap, on degenerate input."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from functools import partial
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +46,17 @@ def _with_gradient_of_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     return with_gradient_of(*primals), tangents[1]
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def refuse_gradient(value: Float[Array, "*shape"], message: str) -> Float[Array, "*shape"]:
+    """`value`, which raises if it is differentiated. A gradient of zero would go unnoticed."""
+    return value
+
+
+@refuse_gradient.defjvp
+def _refuse_gradient_jvp(message: str, primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
+    raise TypeError(message)
 
 
 def redo_if(needed: Bool[Array, ""], redo: Callable[[T], T], result: T) -> T:

@@ -4,6 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
+from jdsim.linalg.products import dot
+
 Mask = Bool[Array, " n"] | None
 Flag = Bool[Array, ""] | bool
 
@@ -62,6 +65,14 @@ def center(
     mean = shifted.sum(0) / jnp.maximum(count_rows(x, mask), 1)
     finite = jnp.isfinite(mean).all()
     return keep_rows(jnp.where(finite, shifted - mean, 0), mask), finite
+
+
+def unit_centered(
+    x: Float[Array, "n p"], mask: Mask = None
+) -> tuple[Float[Array, "n p"], Bool[Array, ""]]:
+    """Centred columns with a Frobenius norm of 1, or zeros if constant, and if `x` was finite."""
+    centered, finite = center(x, scale_for(spread(x, mask)), mask)
+    return divide_or_zero(centered, sqrt_or_zero(dot(centered, centered))), finite
 
 
 def first_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:

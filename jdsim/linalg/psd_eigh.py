@@ -14,24 +14,44 @@ from jdsim.linalg.products import matmul, outer
 @partial(jax.custom_jvp, nondiff_argnums=(1,))
 def project(a: Float[Array, "n n"], rank: int) -> Float[Array, "n n"]:
     """`a` without its negative eigenvalues, given that at most `rank` are positive."""
-    return _assemble(*eigh(a), rank)
+    return outer(_factor(*eigh(a), rank))
 
 
-def _assemble(
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def factor(a: Float[Array, "n n"], rank: int) -> Float[Array, "n rank"]:
+    """B with BBᵀ = `project(a)`. It has a gradient only through functions of BBᵀ."""
+    return _factor(*eigh(a), rank)
+
+
+def _factor(
     values: Float[Array, " n"], vectors: Float[Array, "n n"], rank: int
-) -> Float[Array, "n n"]:
-    return outer(vectors[:, -rank:] * sqrt_or_zero(values[-rank:]))
+) -> Float[Array, "n rank"]:
+    return vectors[:, -rank:] * sqrt_or_zero(values[-rank:])
 
 
-@project.defjvp
-def _project_jvp(
-    rank: int, primals: tuple[Float[Array, "n n"]], tangents: tuple[Float[Array, "n n"]]
-) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
-    """The Daleckii-Krein rule. JAX's own divides by eigenvalue gaps, which may be zero."""
-    (a,), (da,) = primals, tangents
-    values, vectors = eigh(a)
+def _half_tangent(
+    values: Float[Array, " n"], vectors: Float[Array, "n n"], da: Float[Array, "n n"], rank: int
+) -> Float[Array, "n rank"]:
+    """H for which the projection moves by HVᵀ + VHᵀ, with V the top eigenvectors.
+
+    This is the Daleckii-Krein rule. JAX's own divides by eigenvalue gaps, which may be zero.
+    """
     top, positive = vectors[:, -rank:], jnp.maximum(values[-rank:], 0)
     # Ωᵢⱼ = (λᵢ⁺ + λⱼ⁺) / (|λᵢ| + |λⱼ|) is this plus its transpose, which needs only `rank` columns.
     weights = divide_or_zero(positive, jnp.abs(values)[:, None] + positive)
-    half = matmul(matmul(vectors, weights * matmul(vectors.T, matmul(da, top))), top.T)
-    return _assemble(values, vectors, rank), half + half.T
+    return matmul(vectors, weights * matmul(vectors.T, matmul(da, top)))
+
+
+@project.defjvp
+def _project_jvp(rank: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    values, vectors = eigh(*primals)
+    half = matmul(_half_tangent(values, vectors, *tangents, rank), vectors[:, -rank:].T)
+    return outer(_factor(values, vectors, rank)), half + half.T
+
+
+@factor.defjvp
+def _factor_jvp(rank: int, primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    values, vectors = eigh(*primals)
+    inverse_roots = divide_or_zero(1.0, sqrt_or_zero(values[-rank:]))
+    tangent = _half_tangent(values, vectors, *tangents, rank) * inverse_roots
+    return _factor(values, vectors, rank), tangent

@@ -1,11 +1,16 @@
 """Tie-averaged ranks."""
 
-from typing import NoReturn
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
+
+from jdsim.linalg.guards import refuse_gradient
+
+_NO_GRADIENT = (
+    "Spearman correlation has no gradient, because ranks are piecewise constant. "
+    "Use correlation='pearson', or dcka_loss."
+)
 
 
 def ranks(values: Float[Array, "i j"], *, use_host: bool) -> Float[Array, "i j"]:
@@ -13,25 +18,12 @@ def ranks(values: Float[Array, "i j"], *, use_host: bool) -> Float[Array, "i j"]
 
     XLA sorts slowly on a CPU, so there `use_host` hands the work to NumPy.
     """
-    flat = _refuse_gradient(values).ravel()
+    flat = refuse_gradient(values, _NO_GRADIENT).ravel()
     if use_host:
         ranked = jax.lax.platform_dependent(flat, cpu=_ranks_by_callback, default=_ranks_on_device)
     else:
         ranked = _ranks_on_device(flat)
     return ranked.reshape(values.shape)
-
-
-@jax.custom_jvp
-def _refuse_gradient(values: Float[Array, "i j"]) -> Float[Array, "i j"]:
-    return values
-
-
-@_refuse_gradient.defjvp
-def _refuse_gradient_jvp(primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
-    raise TypeError(
-        "Spearman correlation has no gradient, because ranks are piecewise constant. "
-        "Use correlation='pearson', or dcka_loss."
-    )
 
 
 def _ranks_on_device(values: Float[Array, " m"]) -> Float[Array, " m"]:

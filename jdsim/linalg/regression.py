@@ -1,23 +1,102 @@
 """Regress the input's matrix out of a representation's (Cui et al. 2022, Eq. 3 and 5)."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.decompose import unbatched_on_cpu
-from jdsim.linalg.forms import Dense, Factor, Form, inner, squared_norm
-from jdsim.linalg.guards import above_noise, divide_or_zero, sqrt_or_zero
-from jdsim.linalg.normalize import Mask, count_rows, keep_pairs
+from jdsim.linalg.forms import Dense, Factor, Form, densify, inner, squared_norm
+from jdsim.linalg.guards import above_noise, divide_or_zero, eps, sqrt_or_zero
+from jdsim.linalg.normalize import Flag, Mask, count_rows, keep_pairs
 from jdsim.linalg.products import dot, matmul, outer
 
 _RIDGE = 1e-3
+# A confounder is left out if others explain all but this many roundings of its squared norm.
+_DEPENDENT_ROUNDINGS = 32
+_MAX_PIVOTS_EACH = 20
+
+
+class Regression(NamedTuple):
+    """A layer's matrix and its confounders', before any centring that the fit applies."""
+
+    k: Form
+    members: Sequence[Form]
+    # What the fit regresses on: the one member, or the fitted mixture of several.
+    k0: Form
+    # The weight of each member in that mixture.
+    weights: Float[Array, " members"]
+    # Whether the matrices are folded triangles of distances, and not Grams.
+    is_triangle: bool
+    intercept: bool
+    u_centered: bool
+    # The squared norm of what the score rests on, and its trace if that is a PSD part.
+    kept: Float[Array, ""]
+    positive_trace: Float[Array, ""] | None
+    usable: Flag
 
 
 def slope(k: Form, k0: Form) -> Float[Array, ""]:
     """The least-squares alpha of Eq. 5, or 0 if `k0` is zero."""
     return divide_or_zero(inner(k, k0), squared_norm(k0))
+
+
+def slopes(k: Form, members: Sequence[Form], *, non_negative: bool) -> Float[Array, " m"]:
+    """The least-squares weight of each member. It is 0 for one that adds nothing to the others."""
+    count = len(members)
+    upper = {(i, j): inner(members[i], members[j]) for j in range(count) for i in range(j + 1)}
+    moments = jnp.array([[upper[min(i, j), max(i, j)] for j in range(count)] for i in range(count)])
+    scale = divide_or_zero(1.0, sqrt_or_zero(jnp.diagonal(moments)))
+    moments = moments * scale * scale[:, None]
+    target = jnp.array([inner(k, member) for member in members]) * scale
+    used = _positive_set(moments, target) if non_negative else jnp.ones(count, bool)
+    weights = _solve_on(used, moments, target) * scale
+    return jnp.maximum(weights, 0) if non_negative else weights
+
+
+def _solve_on(
+    used: Bool[Array, " m"], moments: Float[Array, "m m"], target: Float[Array, " m"]
+) -> Float[Array, " m"]:
+    """Gauss-Jordan elimination over the `used` members, except those that depend on others."""
+
+    def eliminate(rows: Array, i: Array) -> tuple[Array, Array]:
+        is_pivot = used[i] & (rows[i, i] > _DEPENDENT_ROUNDINGS * eps(rows))
+        pivot_row = rows[i] / jnp.where(is_pivot, rows[i, i], 1)
+        reduced = (rows - rows[:, i, None] * pivot_row).at[i].set(pivot_row)
+        return jnp.where(is_pivot, reduced, rows), is_pivot
+
+    start = jnp.column_stack([moments, target])
+    rows, solved = jax.lax.scan(eliminate, start, jnp.arange(len(target)))
+    return jnp.where(solved, rows[:, -1], 0)
+
+
+def _positive_set(moments: Float[Array, "m m"], target: Float[Array, " m"]) -> Bool[Array, " m"]:
+    """The members that non-negative least squares uses, by Murty's least-index pivoting."""
+    moments, target = jax.lax.stop_gradient((moments, target))
+    tolerance = 4 * eps(target) * jnp.abs(target).max()
+
+    def pivot(state: tuple) -> tuple:
+        steps, used, _ = state
+        weights = _solve_on(used, moments, target)
+        wrong = jnp.where(used, weights < 0, target - (moments * weights).sum(1) > tolerance)
+        return steps + 1, used ^ (wrong & (wrong.cumsum() == 1)), wrong.any()
+
+    start = 0, target > tolerance, tolerance > 0
+    limit = _MAX_PIVOTS_EACH * len(target)
+    return jax.lax.while_loop(lambda state: state[2] & (state[0] < limit), pivot, start)[1]
+
+
+def mixture(members: Sequence[Form], weights: Float[Array, " m"]) -> Form:
+    """The weighted sum. It is a factor if all members are, with fewer than n columns in all."""
+    factors = [member.left for member in members if isinstance(member, Factor)]
+    if len(factors) == len(members) and sum(z.shape[1] for z in factors) < len(factors[0]):
+        roots = sqrt_or_zero(weights)
+        return Factor(jnp.hstack([root * z for root, z in zip(roots, factors, strict=True)]))
+    terms = [weight * densify(member) for weight, member in zip(weights, members, strict=True)]
+    return Dense(sum(terms[1:], start=terms[0]))
 
 
 def subtract_mean(k: Float[Array, "i j"], mask: Mask = None) -> Float[Array, "i j"]:
@@ -31,13 +110,16 @@ def varies(k: Float[Array, "i j"], mask: Mask = None) -> Bool[Array, ""]:
     return above_noise(dot(deviations, deviations), dot(k, k))
 
 
+def regressor(k0: Float[Array, "i j"], intercept: bool, mask: Mask = None) -> Float[Array, "i j"]:
+    """What a fit sees of `k0`. With an intercept that is nothing, if `k0` is constant."""
+    return jnp.where(varies(k0, mask), subtract_mean(k0, mask), 0) if intercept else k0
+
+
 def residual(
     k: Float[Array, "i j"], k0: Float[Array, "i j"], *, intercept: bool = False, mask: Mask = None
 ) -> Float[Array, "i j"]:
     """`k - alpha * k0`, less a fitted constant if there is an intercept."""
-    if intercept:
-        k0 = jnp.where(varies(k0, mask), subtract_mean(k0, mask), 0)
-        k = subtract_mean(k, mask)
+    k, k0 = subtract_mean(k, mask) if intercept else k, regressor(k0, intercept, mask)
     return k - slope(Dense(k), Dense(k0)) * k0
 
 

@@ -31,32 +31,32 @@ def vmap_stack(function: Callable[[Any], Any], stack: Any) -> Any:
     return jax.vmap(function)(stack) if count > 1 else jax.lax.map(function, stack)
 
 
-def inner_table(a: Form, b: Form, wanted: Bool[Array, "M N"] | None = None) -> Float[Array, "M N"]:
+def inner_table(a: Form, b: Form, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
     """`inner` of each of M stacked forms with each of N. Factors skip the cells not `wanted`."""
     if isinstance(a, Dense) and isinstance(b, Dense):
         return _dense_table(a.matrix, b.matrix)
     if isinstance(a, Dense):
-        return inner_table(b, a, None if wanted is None else wanted.T).T
-    if wanted is not None:
-        return _chosen_cells(a, b, wanted)
-    others = (b.matrix if isinstance(b, Dense) else b.left).shape
-    elements = others[0] * others[1] * (a.left.shape[2] + others[2])
-    return map_stack(lambda one: jax.vmap(inner, (None, 0))(one, b), a, elements)
+        return inner_table(b, a, wanted.T).T
+    return cell_table(inner, a, b, wanted)
 
 
-def _chosen_cells(a: Form, b: Form, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
-    dtype = jnp.result_type(*jax.tree.leaves((a, b)))
+def cell_table(
+    function: Callable[[Any, Any], Array], a: Any, b: Any, wanted: Bool[Array, "M N"]
+) -> Float[Array, "M N"]:
+    """`function` of each of M stacked values with each of N, and 0 in the cells not `wanted`."""
+    # Both branches below call it, but only its shape is used in one. This traces it once.
+    function = jax.jit(function)
 
-    def row(one: Form, chosen: Bool[Array, " N"]) -> Float[Array, " N"]:
+    def row(one: Any, chosen: Bool[Array, " N"]) -> Float[Array, " N"]:
         # Products want `one` transposed. Entering the branch that way does it once a row.
         transposed = jax.tree.map(jnp.transpose, one)
 
         def cell(j: Array) -> Float[Array, ""]:
             other = jax.tree.map(lambda leaf: leaf[j], b)
-            return inner(jax.tree.map(jnp.transpose, transposed), other)
+            return function(jax.tree.map(jnp.transpose, transposed), other)
 
         def skip(j: Array) -> Float[Array, ""]:
-            return jnp.zeros((), dtype)
+            return jnp.zeros_like(cell(j))
 
         return jax.lax.map(
             lambda j: jax.lax.cond(chosen[j], cell, skip, j), jnp.arange(len(chosen))

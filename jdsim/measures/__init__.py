@@ -1,1 +1,1 @@
-"""The similarity measures. Their public names are imported from `jdsim` itself."""
+"""One file for each measure, the deconfounding that they share, and `pairwise`."""

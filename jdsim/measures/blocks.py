@@ -10,16 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jdsim.linalg.centering import double_center, u_center
-from jdsim.linalg.distances import squared_distances
-from jdsim.linalg.forms import Dense, densify, inner
-from jdsim.linalg.guards import divide_or_zero
-from jdsim.linalg.kernels import linear_gram, rbf_gram
-from jdsim.linalg.normalize import unit_scale, zero_unless_finite
-from jdsim.linalg.regression import residual
-from jdsim.linalg.routes import Method, project_dense
-from jdsim.linalg.sharding import on_automatic_axes
-from jdsim.measures.arguments import (
+from jdsim.core.arguments import (
     DEFAULT_MAX_BYTES,
     Checked,
     Data,
@@ -34,6 +25,15 @@ from jdsim.measures.arguments import (
     for_device,
     working_dtype,
 )
+from jdsim.linalg.centering import double_center, u_center
+from jdsim.linalg.distances import squared_distances
+from jdsim.linalg.forms import Dense, densify, inner
+from jdsim.linalg.guards import divide_or_zero
+from jdsim.linalg.kernels import linear_gram, rbf_gram
+from jdsim.linalg.normalize import unit_scale, zero_unless_finite
+from jdsim.linalg.regression import residual
+from jdsim.linalg.routes import Method, project_dense
+from jdsim.linalg.sharding import on_automatic_axes
 from jdsim.measures.cka import CKA, Kernel, call_kernel
 from jdsim.measures.rsa import Distance, scaled_distances
 

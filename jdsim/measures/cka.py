@@ -1,40 +1,37 @@
 """Centred kernel alignment, and the kernel options that dCKA shares."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal, get_args
+from dataclasses import dataclass
+from typing import Literal, Self, get_args
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags, check_positive
+from jdsim.core.costs import Cost
+from jdsim.core.data_kinds import EuclideanFeatures, Features, Grams, LinearFeatures
+from jdsim.core.protocol import Embedded, Permuter
 from jdsim.linalg.centering import double_center, u_center
-from jdsim.linalg.column_sums import ColumnSum, Rows, sum_gram, sum_squared_distances
+from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import squared_distances
 from jdsim.linalg.forms import Dense, Form, densify, squared_norm
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.kernels import linear_gram, rbf_gram
 from jdsim.linalg.normalize import Flag, Mask, rescale, zero_unless_finite
-from jdsim.measures.arguments import (
-    DEFAULT_MAX_BYTES,
-    Data,
-    check_choice,
-    check_flags,
-    check_positive,
-)
-from jdsim.measures.base import Embedding, Indices, Measure, Permuter
+from jdsim.measures.cosine import CosineMeasure, Normed, normed, reordering
 
 KernelName = Literal["linear", "rbf", "precomputed"]
 Kernel = KernelName | Callable[[Float[Array, "n p"]], Float[Array, "n n"]]
 
 
+_DATA_KINDS = {"linear": LinearFeatures(), "rbf": EuclideanFeatures(), "precomputed": Grams()}
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
-class KernelMeasure(Measure):
+class KernelMeasure(CosineMeasure):
     kernel: Kernel = "linear"
     bandwidth: float = 1.0
     debiased: bool = False
-
-    _dense_arrays: ClassVar[int] = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -49,17 +46,13 @@ class KernelMeasure(Measure):
                 "Pass kernel='rbf' too."
             )
 
-    def _clean(self, x: Float[Array, "n p"], mask: Mask) -> tuple[Array, Flag]:
-        # Centring cleans too, which saves a copy of the data.
-        return (x, True) if self.kernel == "linear" else super()._clean(x, mask)
-
-    def _gram(self, x: Rows, mask: Mask) -> tuple[Form, Flag]:
+    def gram(self, x: Rows, mask: Mask) -> tuple[Form, Flag]:
         """The Gram at a scale near 1, and whether the kernel gave finite values."""
         if self.kernel == "rbf":
             squared = x.matrix if isinstance(x, ColumnSum) else squared_distances(x, mask)[0]
             return Dense(rbf_gram(squared, float(self.bandwidth), mask)), True
         if isinstance(x, ColumnSum):
-            return Dense(x.matrix), True
+            return Dense(x.matrix), x.finite
         if self.kernel == "linear":
             return linear_gram(x, mask)
         k, finite = zero_unless_finite(call_kernel(self.kernel, x) if callable(self.kernel) else x)
@@ -72,42 +65,32 @@ class KernelMeasure(Measure):
             return u_center(k, mask)
         return k if self.kernel == "linear" else Dense(double_center(densify(k), mask))
 
-    def _sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
-        return (sum_gram if self.kernel == "linear" else sum_squared_distances)(block, mask)
-
-    def _take_rows(self, x: Any, rows: Indices) -> Any:
-        taken = super()._take_rows(x, rows)
-        if self.kernel != "linear" or not isinstance(taken, ColumnSum):
-            return taken
-        # Fewer rows have another mean. If they are all equal, centring leaves only rounding.
-        centered = double_center(taken.matrix)
-        usable = above_noise(squared_norm(Dense(centered)), squared_norm(Dense(taken.matrix)))
-        return replace(taken, matrix=jnp.where(usable, centered, 0))
-
-    @property
-    def _sums_over_columns(self) -> bool:
-        return self.kernel in ("linear", "rbf")
-
-    def _is_dense(self, n: int, p: int, p0: int) -> bool:
-        return self.kernel != "linear" or p >= n
-
-    @property
-    def _counts_pairs(self) -> bool:
-        return self.kernel == "rbf"
-
-    @property
-    def _instead(self) -> str:
+    def _cost(self, n: int, columns: int, *, dense_arrays: int, copies: int = 8) -> Cost:
+        """With `dense_arrays` n×n arrays, or if there are none, with factors of those columns."""
+        instead = "kernel='linear' or a sample of the rows"
         if self.kernel == "linear":
-            return "a sample of the rows, or fewer features than rows with method='auto'"
-        return "kernel='linear' or a sample of the rows"
+            instead = "a sample of the rows, or pooled layers with fewer features than rows"
+        if dense_arrays:
+            return Cost(dense_arrays * n * n, counts_pairs=self.kernel == "rbf", instead=instead)
+        return Cost(8 * columns**2, copies, is_dense=False, instead=instead)
 
     @property
-    def _precomputed(self) -> bool:
-        return self.kernel == "precomputed"
+    def data_kind(self) -> Features:
+        return Features() if callable(self.kernel) else _DATA_KINDS[self.kernel]
 
     @property
-    def _mask_obstacle(self) -> str | None:
+    def mask_obstacle(self) -> str | None:
         return "mask cannot hide rows from a kernel function" if callable(self.kernel) else None
+
+    def on_split_rows(self) -> Self | None:
+        return None if callable(self.kernel) else self
+
+    def on_moments(self) -> Self | None:
+        return self if self.kernel == "linear" and not self.debiased else None
+
+    @property
+    def zero_columns_are_free(self) -> bool:
+        return self.kernel == "linear"
 
 
 def call_kernel(kernel: Callable[[Array], Array], x: Float[Array, "n p"]) -> Float[Array, "n n"]:
@@ -130,24 +113,28 @@ class CKA(KernelMeasure):
     0.64
     """
 
-    def _embed(self, x: Rows, confounder: None, mask: Mask) -> Embedding:
-        k, finite = self._gram(x, mask)
+    def embed_rows(self, x: Rows, confounder: None, mask: Mask) -> Embedded:
+        k, finite = self.gram(x, mask)
         centered = self._center(k, mask)
         size = squared_norm(centered)
-        return Embedding(centered, size, above_noise(size, squared_norm(k)), finite)
+        return normed(centered, size, above_noise(size, squared_norm(k)), finite)
 
-    def _permuter(self, form: Form, n: int) -> Permuter:
-        if isinstance(form, Dense):
-            return lambda order: Dense(form.matrix[order][:, order])
-        return lambda order: jax.tree.map(lambda leaf: leaf[order], form)
+    def permuter(self, value: Normed, n: int) -> Permuter:
+        return reordering(value)
+
+    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
+        if self.kernel != "linear" or p >= n:
+            return self._cost(n, p, dense_arrays=4)
+        # The only square arrays are the products of two factors.
+        return self._cost(n, p, dense_arrays=0)._replace(square=2 * p * p)
 
     @property
-    def _min_rows(self) -> int:
+    def min_rows(self) -> int:
         return 4 if self.debiased else 2
 
     @property
-    def _lowest_score(self) -> float:
-        return 0.0 if self.kernel in ("linear", "rbf") and not self.debiased else -1.0
+    def score_range(self) -> tuple[float, float]:
+        return 0.0 if self.kernel in ("linear", "rbf") and not self.debiased else -1.0, 1.0
 
 
 def cka(
@@ -176,7 +163,7 @@ def cka(
             score may then be negative.
         mask: A boolean for each row, which may be traced. Rows marked False have no effect,
             whatever they hold, and get a zero gradient. Not for kernel functions.
-        max_bytes: Refuse work whose n×n arrays would need more than this.
+        max_bytes: Refuse work whose n×n or p×p arrays would need more than this.
 
     >>> print(f"{cka([1, 2, 3, 4], [1, 3, 2, 4]):.2f}")
     0.64

@@ -1,32 +1,29 @@
 """Deconfounded centred kernel alignment."""
 
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, cast, get_args
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast, get_args
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags, width
+from jdsim.core.confounders import Confounders, members_of
+from jdsim.core.costs import Cost
+from jdsim.core.protocol import Embedded, cost_option
+from jdsim.linalg import psd_eigh
 from jdsim.linalg.centering import u_center
 from jdsim.linalg.column_sums import Rows
-from jdsim.linalg.forms import Dense, Factor, Form, densify, squared_norm
+from jdsim.linalg.forms import Dense, Factor, Form, column_count, densify, squared_norm, trace
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.normalize import Flag, Mask
-from jdsim.linalg.psd_lowrank import InputBasis, input_basis, positive_factor
-from jdsim.linalg.regression import factored_residual, residual, varies
+from jdsim.linalg.psd_lowrank import input_basis, positive_factor
+from jdsim.linalg.regression import Regression, factored_residual, regressor, residual, varies
 from jdsim.linalg.routes import Method, project_dense, stays_factored
-from jdsim.measures.arguments import (
-    DEFAULT_MAX_BYTES,
-    Data,
-    check_choice,
-    check_flags,
-)
-from jdsim.measures.base import Embedding
 from jdsim.measures.cka import Kernel, KernelMeasure
-
-
-class _InputGram(NamedTuple):
-    gram: Form
-    basis: InputBasis | None
+from jdsim.measures.cosine import normed
+from jdsim.measures.deconfounding import InputGrams, confounder_of
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -44,12 +41,9 @@ class DCKA(KernelMeasure):
 
     psd: bool = True
     intercept: bool = False
-    method: Method = "auto"
+    method: Method = cost_option("auto")
 
-    deconfounded: ClassVar[bool] = True
-    _cost_options: ClassVar[tuple[str, ...]] = ("max_bytes", "method")
-    _input_options: ClassVar[tuple[str, ...]] = ("kernel", "bandwidth")
-    _dense_arrays: ClassVar[int] = 7
+    deconfounded = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,72 +60,130 @@ class DCKA(KernelMeasure):
                 "Use method='auto'."
             )
 
-    def _embed_inputs(self, z: Rows, mask: Mask) -> tuple[_InputGram, Flag]:
-        k0, finite = self._gram(z, mask)
+    def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[InputGrams, Flag]:
+        grams, finite = self.input_grams(inputs, mask)
+        return self.with_basis(grams, members_of(inputs)[0].shape[0], width(inputs)), finite
+
+    def input_grams(self, inputs: Any, mask: Mask) -> tuple[Form | Confounders, Flag]:
+        grams, finite = zip(*(self.gram(z, mask) for z in members_of(inputs)), strict=True)
         if self.kernel != "linear":
             # A constant confounder explains nothing, though its Gram is not zero.
-            k0 = Dense(jnp.where(varies(densify(k0), mask), densify(k0), 0))
-        needs_basis = self.psd and self._stays_factored(z.shape[0], 1, z.shape[1])
-        return _InputGram(k0, input_basis(k0) if needs_basis else None), finite
+            grams = tuple(Dense(jnp.where(varies(k, mask), k, 0)) for k in map(densify, grams))
+        together = Confounders(*grams) if isinstance(inputs, Confounders) else grams[0]
+        return together, jnp.array(finite).all()
 
-    def _embed(self, x: Rows, confounder: _InputGram, mask: Mask) -> Embedding:
-        k, finite = self._gram(x, mask)
-        k0, basis = confounder
-        n, p = x.shape
-        if isinstance(k, Dense) or not self._stays_factored(n, p, _width(k0)):
-            form, source = self._dense_residual(densify(k), densify(k0), p, mask)
-        elif self.psd:
-            factor, source = positive_factor(k.left, k0, basis or input_basis(k0))
-            form = Factor(factor)
-        else:
-            both = cast(list[Factor], [self._center(k, mask), self._center(k0, mask)])
-            form, source = factored_residual(*both), squared_norm(k)
+    def with_basis(self, grams: Form | Confounders, n: int, p0: int) -> InputGrams:
+        return InputGrams.of(grams, needs_basis=self.psd and self._stays_factored(n, 1, p0))
+
+    def embed_rows(self, x: Rows, confounder: InputGrams, mask: Mask) -> Embedded:
+        k, finite = self.gram(x, mask)
+        rest, source = self._residual(k, confounder, mask)
+        form = self._compared(rest, mask)
         size = squared_norm(form)
         defined = above_noise(size, source)
         if self.kernel != "linear":
             # A constant layer leaves a residual here, but it is all the confounder's.
             defined &= varies(densify(k), mask)
-        return Embedding(form, size, defined, finite)
+        return normed(form, size, defined, finite)
 
-    def _dense_residual(
-        self, k: Float[Array, "n n"], k0: Float[Array, "n n"], p: int, mask: Mask
+    def positive_factor(
+        self, k: Form, confounder: InputGrams, mask: Mask
+    ) -> tuple[Float[Array, "n k"], Float[Array, ""]]:
+        """B with BBᵀ the PSD part of the linear Gram's residual, and the squared norm of `k`."""
+        rest, source = self._residual(k, confounder, mask, as_factor=True)
+        return cast(Factor, rest).left, source
+
+    def _residual(
+        self, k: Form, confounder: InputGrams, mask: Mask, *, as_factor: bool = False
     ) -> tuple[Form, Float[Array, ""]]:
-        """The centred residual, and the squared norm of `k`."""
-        source = squared_norm(Dense(k))
-        if self.debiased:
-            return Dense(residual(*self._u_centered(k, k0, mask))), source
-        linear = self.kernel == "linear"
-        rest = residual(k, k0, intercept=self.intercept and not linear, mask=mask)
-        return self._center(Dense(self._project(rest, p)), mask), source
+        """What the confounder leaves of `k`, projected if `psd`, and the squared norm of `k`."""
+        k0, _ = self._confounder_of(k, confounder, mask)
+        n = len(k.left if isinstance(k, Factor) else k.matrix)
+        if isinstance(k, Factor) and self._stays_factored(n, column_count(k), column_count(k0)):
+            if self.psd:
+                factor, source = positive_factor(k.left, k0, confounder.basis or input_basis(k0))
+                return Factor(factor), source
+            both = cast(list[Factor], [self._center(k, mask), self._center(k0, mask)])
+            return factored_residual(*both), squared_norm(k)
 
-    def _u_centered(
-        self, k: Float[Array, "n n"], k0: Float[Array, "n n"], mask: Mask
-    ) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
-        centered, centered0 = (densify(u_center(Dense(a), mask)) for a in (k, k0))
-        usable = above_noise(squared_norm(Dense(centered0)), squared_norm(Dense(k0)))
-        return centered, jnp.where(usable, centered0, 0)
+        dense, dense0, rank = Dense(densify(k)), Dense(densify(k0)), column_count(k)
+        rest = residual(*(densify(self._as_fitted(a, mask)) for a in (dense, dense0)))
+        if as_factor:
+            return Factor(psd_eigh.factor(rest, rank)), squared_norm(dense)
+        projected = project_dense(rest, self.method, rank) if self.psd else rest
+        return Dense(projected), squared_norm(dense)
 
-    def _project(self, rest: Float[Array, "n n"], p: int) -> Float[Array, "n n"]:
-        rank = min(p, len(rest)) if self.kernel == "linear" else len(rest)
-        return project_dense(rest, self.method, rank) if self.psd else rest
+    def _compared(self, rest: Form, mask: Mask) -> Form:
+        return rest if self.debiased else self._center(rest, mask)
+
+    def _confounder_of(
+        self, k: Form, confounder: InputGrams, mask: Mask
+    ) -> tuple[Form, Float[Array, " members"]]:
+        # Free slopes could leave more positive eigenvalues than the layer has columns.
+        return confounder_of(
+            k, confounder.grams, lambda a: self._as_fitted(a, mask), non_negative=True
+        )
+
+    def _as_fitted(self, k: Form, mask: Mask) -> Form:
+        """A Gram as the regression sees it. One that centring leaves nothing of becomes zero."""
+        if not self.debiased:
+            return Dense(regressor(densify(k), True, mask)) if self._has_intercept else k
+        centered = u_center(k, mask)
+        usable = above_noise(squared_norm(centered), squared_norm(k))
+        return jax.tree.map(lambda leaf: jnp.where(usable, leaf, 0), centered)
+
+    @property
+    def _has_intercept(self) -> bool:
+        """The entries of linear and of U-centred Grams sum to zero, so there it does nothing."""
+        return self.intercept and self.kernel != "linear" and not self.debiased
+
+    def fit_regression(self, x: Rows, confounder: InputGrams) -> Regression:
+        return self.fit_gram(*self.gram(x, None), confounder)
+
+    def fit_gram(self, k: Form, finite: Flag, confounder: InputGrams) -> Regression:
+        k0, weights = self._confounder_of(k, confounder, None)
+        rest, source = self._residual(k, confounder, None)
+        return Regression(
+            k,
+            members_of(confounder.grams),
+            k0,
+            weights,
+            is_triangle=False,
+            intercept=self.intercept and not self.debiased,
+            u_centered=self.debiased,
+            kept=squared_norm(self._compared(rest, None)),
+            positive_trace=trace(rest) if self.psd else None,
+            usable=finite & (source > 0 if self.kernel == "linear" else varies(densify(k))),
+        )
 
     def _stays_factored(self, n: int, p: int, p0: int) -> bool:
         return self.kernel == "linear" and stays_factored(self.method, n, p, p0, psd=self.psd)
 
-    def _is_dense(self, n: int, p: int, p0: int) -> bool:
-        return p0 >= n or not self._stays_factored(n, p, p0) if p0 else super()._is_dense(n, p, p0)
+    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
+        is_narrow = self.kernel == "linear" and max(p, p0) < n
+        is_factored = is_narrow and (not p0 or self._stays_factored(n, p, p0))
+        copies = 8 if self.psd else 14
+        return self._cost(n, p + p0, dense_arrays=0 if is_factored else 7, copies=copies)
+
+    def on_split_rows(self) -> Self | None:
+        if callable(self.kernel) or (self.psd and self.method in ("eigh", "lowrank")):
+            return None
+        return replace(self, method="polynomial") if self.psd else self
+
+    def on_moments(self) -> Self | None:
+        return super().on_moments() and replace(self, method="lowrank")
 
     @property
-    def _min_rows(self) -> int:
+    def inputs_kind(self) -> Hashable:
+        return DCKA, self.kernel, self.bandwidth
+
+    @property
+    def min_rows(self) -> int:
         return 4 if self.debiased else 3
 
     @property
-    def _lowest_score(self) -> float:
-        return 0.0 if self.psd else -1.0
-
-
-def _width(k: Form) -> int:
-    return (k.left if isinstance(k, Factor) else k.matrix).shape[1]
+    def score_range(self) -> tuple[float, float]:
+        return 0.0 if self.psd else -1.0, 1.0
 
 
 def dcka(
@@ -163,7 +215,8 @@ def dcka(
 
     Args:
         x, y: One row per example, in the same order. Further axes are flattened.
-        inputs: The confounder, usually what the networks were fed. Raw or prepared.
+        inputs: The confounder, such as a `baseline` or what the networks were fed, or
+            `Confounders` of several. Raw or prepared.
         inputs_y: A confounder of its own for `y`, such as its previous layer.
         kernel, bandwidth, mask, max_bytes: As for `cka`. The inputs get the same kernel.
         psd: False skips the projection. That is another number, in [-1, 1]: with the linear

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import TypeVar
 
 import jax
@@ -10,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jdsim.measures import checks, steps
-from jdsim.measures.arguments import Data, as_array
-from jdsim.measures.base import Measure, check_measure
+from jdsim.core import checks, steps
+from jdsim.core.arguments import Data, as_array
+from jdsim.core.checks import check_measure
+from jdsim.core.confounders import identity, once_each
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import Prepared
 from jdsim.measures.dcka import DCKA
-from jdsim.measures.prepared import Prepared
 
 T = TypeVar("T")
 Collection = Sequence[Data] | Mapping[Hashable, Data] | Data
@@ -41,7 +42,7 @@ def pairwise(
         inputs: One confounder for all, raw or prepared, or a list, tuple or mapping with one for
             each of `xs`. A plain measure ignores it.
         inputs_y: The same for `ys`, which otherwise use `inputs`.
-        measure: `CKA()`, `DCKA()`, `RSA()` or `DRSA()`, with their options.
+        measure: Any measure, with its options.
         mask: Which rows count, for the CKA family.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
@@ -52,37 +53,43 @@ def pairwise(
     check_measure(measure)
     if not measure.deconfounded:
         inputs = inputs_y = None
-    given = _sides("xs", xs, "inputs", inputs)
+    given = _operands("xs", xs, "inputs", inputs)
     count = len(given)
-    symmetric = ys is None and inputs_y is None
-    if not symmetric:
+    is_self = ys is None and inputs_y is None
+    if not is_self:
         confounder = ("inputs", inputs) if inputs_y is None else ("inputs_y", inputs_y)
-        given += _sides("ys", xs if ys is None else ys, *confounder)
-    sides, mask = checks.sides(measure, given, mask)
+        given += _operands("ys", xs if ys is None else ys, *confounder)
+    operands, mask = checks.operands(measure, given, mask)
 
-    distinct = {id(side.inputs): side.inputs for side in sides}
-    confounders = {key: steps.prepare_inputs(measure, z, mask) for key, z in distinct.items()}
+    prepared = once_each(
+        lambda z: steps.prepare_inputs(measure, z, mask), (s.inputs for s in operands)
+    )
+    operands = [operand._replace(inputs=z) for operand, z in zip(operands, prepared, strict=True)]
 
-    def prepare_all(sides: list[checks.Side]) -> tuple[list[Prepared], np.ndarray]:
-        """Stacks of prepared values, and where in them each side ended up."""
+    def prepare_all(operands: list[checks.Operand]) -> tuple[list[Prepared], np.ndarray]:
+        """Stacks of prepared values, and where in them each operand ended up."""
         alike = _group(
-            enumerate(sides), lambda s: (s[1].data.shape, s[1].data.dtype, id(s[1].inputs))
+            enumerate(operands), lambda s: (s[1].data.shape, s[1].data.dtype, identity(s[1].inputs))
         )
         stacks = []
         for group in alike:
-            confounder = confounders[id(group[0][1].inputs)]
-            stack = steps.prepare_stack(measure, [side.data for _, side in group], confounder, mask)
+            confounder = group[0][1].inputs
+            stack = steps.prepare_stack(
+                measure, [operand.data for _, operand in group], confounder, mask
+            )
             stacks.append(([index for index, _ in group], stack))
-        merged = _group(stacks, lambda stack: _layout(stack[1]))
+        merged = _group(stacks, lambda stack: _shapes(stack[1]))
         order = [index for group in merged for indices, _ in group for index in indices]
         return [_concatenate([stack for _, stack in group]) for group in merged], np.argsort(order)
 
-    left, rows = prepare_all(sides[:count])
-    right, columns = (None, rows) if symmetric else prepare_all(sides[count:])
+    left, rows = prepare_all(operands[:count])
+    right, columns = (None, rows) if is_self else prepare_all(operands[count:])
     return _compare_all(measure, left, right)[np.ix_(rows, columns)]
 
 
-def _sides(name: str, many: Collection, inputs_name: str, inputs: Collection) -> list[checks.Side]:
+def _operands(
+    name: str, many: Collection, inputs_name: str, inputs: Collection
+) -> list[checks.Operand]:
     """Each representation with its confounder."""
     if not isinstance(many, Mapping | Sequence):
         many = as_array(many, name)
@@ -94,14 +101,9 @@ def _sides(name: str, many: Collection, inputs_name: str, inputs: Collection) ->
     named = dict(many) if isinstance(many, Mapping) else dict(enumerate(many))
     if not named:
         raise ValueError(f"{name} is empty. Pass at least one representation.")
-    if not isinstance(inputs, Mapping | Sequence):
-        return [checks.Side(f"{name}[{k!r}]", x, inputs_name, inputs) for k, x in named.items()]
-
-    inputs = checks.by_name(inputs, inputs_name, name, list(named), named)
-    return [
-        checks.Side(f"{name}[{k!r}]", x, f"{inputs_name}[{k!r}]", inputs[k])
-        for k, x in named.items()
-    ]
+    confounders = checks.for_each(inputs, inputs_name, name, list(named))
+    pairs = zip(named.items(), confounders, strict=True)
+    return [checks.Operand(f"{name}[{key!r}]", x, *confounder) for (key, x), confounder in pairs]
 
 
 def _group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -111,7 +113,7 @@ def _group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
-def _layout(stack: Prepared) -> Hashable:
+def _shapes(stack: Prepared) -> Hashable:
     leaves, structure = jax.tree.flatten(stack)
     return structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves)
 
@@ -122,21 +124,22 @@ def _concatenate(stacks: list[Prepared]) -> Prepared:
     return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks)
 
 
-@steps.compiled
+@steps.step
 def _compare_all(
     measure: Measure, left: list[Prepared], right: list[Prepared] | None
 ) -> Float[Array, "M N"]:
-    """The table of all stacks. Without `right`, each unordered pair of stacks is compared once."""
-    block = partial(steps.compare_stacks, measure)
-    if right is not None:
-        return jnp.block([[block(a, b) for b in right] for a in left])
-    upper = jnp.block(
-        [
-            [
-                block(a, b) if i <= j else jnp.zeros((len(a.weight), len(b.weight)), a.weight.dtype)
-                for j, b in enumerate(left)
-            ]
-            for i, a in enumerate(left)
-        ]
+    """The table of all stacks, or without `right` of `left` against itself."""
+    is_mirrored = right is None and measure.symmetric
+
+    def block(i: int, a: Prepared, j: int, b: Prepared) -> Float[Array, "m n"]:
+        wanted = np.ones((np.size(a.defined), np.size(b.defined)), bool)
+        if is_mirrored and i > j:
+            return jnp.zeros(wanted.shape, jnp.float32)
+        return steps.compare_stacks(
+            measure, a, b, np.triu(wanted) if is_mirrored and i == j else wanted
+        )
+
+    table = jnp.block(
+        [[block(i, a, j, b) for j, b in enumerate(right or left)] for i, a in enumerate(left)]
     )
-    return jnp.where(jnp.tri(len(upper), dtype=bool), upper.T, upper)
+    return jnp.where(jnp.tri(len(table), dtype=bool), table.T, table) if is_mirrored else table

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jdsim.measures.arguments import check_choice
+from jdsim.core.arguments import check_choice
 from jdsim.models.weights import Checkpoint, Location, fetch
 
 Tokens = Float[Array, "n tokens width"]

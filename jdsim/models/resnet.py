@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, UInt8
 
-from jdsim.measures.arguments import as_array
+from jdsim.core.arguments import as_array
 from jdsim.models.weights import Checkpoint, Location
 
 Maps = Float[Array, "n height width channels"]

@@ -6,7 +6,7 @@ import numpy as np
 import tokenizers
 from jaxtyping import Bool, Int
 
-from jdsim.measures.arguments import check_count
+from jdsim.core.arguments import check_count
 from jdsim.models.weights import Location, fetch
 
 

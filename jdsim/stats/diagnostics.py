@@ -3,33 +3,40 @@
 import math
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jdsim.linalg.forms import Dense, densify, squared_norm
+from jdsim.core import steps
+from jdsim.core.arguments import Data, check_fits, width, working_dtype
+from jdsim.core.checks import Operand, check_measure
+from jdsim.core.measure import Measure
+from jdsim.linalg.centering import double_center, u_center, u_centered_rows
+from jdsim.linalg.decompose import eigh
+from jdsim.linalg.distances import unfold_triangle
+from jdsim.linalg.forms import Dense, Factor, Form, densify, inner, squared_norm, trace
 from jdsim.linalg.guards import above_noise, divide_or_zero
-from jdsim.linalg.normalize import Flag, rescale
-from jdsim.linalg.products import dot
-from jdsim.linalg.regression import residual, slope, subtract_mean, varies
-from jdsim.measures import steps
-from jdsim.measures.arguments import Data, check_fits, working_dtype
-from jdsim.measures.base import Measure, check_measure
-from jdsim.measures.checks import Side
+from jdsim.linalg.normalize import rescale
+from jdsim.linalg.products import dot, matmul, outer
+from jdsim.linalg.regression import Regression, regressor, residual, slope, subtract_mean
 from jdsim.measures.dcka import DCKA
-from jdsim.measures.rsa import DRSA, unfold_triangle
 from jdsim.stats.loading import Loader
 from jdsim.stats.records import describe, is_known
 
 # Under this, float32 no longer gives a score to 1e-5.
 LITTLE_KEPT = 0.01
+# Over this, a score says little about anything but one direction.
+LARGE_TOP_SHARE = 0.9
 _DEGREES = 3
 _PLOTTED_ENTRIES = 4096
 # How many n×n arrays the fits hold at their peak.
 _DENSE_ARRAYS = 10
+# Of a narrow layer's Gram, only as many rows are built as hold this many entries.
+_BUILT_ENTRIES = 2**22
+_MIN_BUILT_ROWS = 64
 
 
 @jax.tree_util.register_dataclass
@@ -51,6 +58,10 @@ class Diagnosis:
         polynomial_r2: The r2 of those polynomials, which tells whether the gain matters.
         durbin_watson: Over A's strict upper triangle in row order. 2 means no autocorrelation.
         points: Up to 4,096 entries of K⁰ and of A, for `jdsim.plot.residuals`.
+        slopes: The slope of each member of `Confounders`, scaled as `alpha` is. K⁰ is then their
+            fitted sum.
+        top_share: The share of ‖K‖² in its leading direction, once K is centred. Near 1, a score
+            tells only whether two layers share that direction, such as sentence length.
     """
 
     alpha: Float[Array, ""]
@@ -61,6 +72,8 @@ class Diagnosis:
     polynomial_r2: Float[Array, " degrees"]
     durbin_watson: Float[Array, ""]
     points: Float[Array, "2 entries"] = field(repr=False)
+    slopes: Float[Array, " members"]
+    top_share: Float[Array, ""]
 
     def __repr__(self) -> str:
         if is_known(self.kept) and (self.kept < LITTLE_KEPT).any():
@@ -74,17 +87,20 @@ class Diagnosis:
 def diagnose(
     x: Data, inputs: Data, *, measure: Measure = DCKA(), memory: float | str | None = None
 ) -> Diagnosis:
-    """Check the regression behind dCKA or dRSA: what it explains, what it leaves, how it fits.
+    """Check the regression behind a score: what it explains, what it leaves, and how it fits.
 
     Look at `kept` first. Under 0.01 the score rests on almost no residual, and the result says so
     when printed. Everything is NaN for a constant layer, or data with NaN or inf. Where the inputs
-    explain all of a layer, what describes the residual is NaN. It builds n×n arrays whatever the
-    widths, and for dCKA takes O(n³) time, so pass a sample of many rows.
+    explain all of a layer, what describes the residual is NaN.
+
+    It builds n×n arrays, and takes O(n³) time, only where the measure builds them too. Elsewhere,
+    past 2,048 examples, the polynomials and `durbin_watson` are estimated from evenly spaced rows
+    of the Gram.
 
     Args:
         x: One row per example. Further axes are flattened.
-        inputs: The confounder, raw or prepared.
-        measure: `DCKA()` or `DRSA()`, with their options.
+        inputs: The confounder, or `Confounders` of several. Raw or prepared.
+        measure: `DCKA()`, `DRSA()` or `Deconfounded(...)`, with their options.
         memory: Refuse work that would need more than this, as `sweep` does.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
@@ -95,79 +111,88 @@ def diagnose(
     0.0 1.0
     """
     check_measure(measure)
-    if not isinstance(measure, DCKA | DRSA):
-        raise ValueError(f"{measure} has no regression to diagnose. Pass DCKA() or DRSA().")
-    loader = Loader(measure, [Side("x", x, "inputs", inputs)], memory)
-    (side,) = loader.sides
-    needed = _DENSE_ARRAYS * loader.n**2 * working_dtype(side.data).itemsize
-    check_fits("diagnose", loader.n, needed, loader.limit, "a sample of the rows")
-    return _diagnose(measure, loader.load(side.data, "x"), loader.load(side.inputs, "inputs"))
-
-
-class _Regression(NamedTuple):
-    """The two matrices as the measure regresses them, and ‖K‖² before any U-centring."""
-
-    k: Float[Array, "i j"]
-    k0: Float[Array, "i j"]
-    intercept: bool
-    source: Float[Array, ""]
-    usable: Flag
+    if not measure.deconfounded:
+        raise ValueError(
+            f"{measure} has no regression to diagnose. Pass DCKA(), DRSA() or Deconfounded(...)."
+        )
+    loader = Loader(measure, [Operand("x", x, "inputs", inputs)], memory)
+    (operand,) = loader.operands
+    if measure.estimate_cost(loader.n, width(operand.data), width(operand.inputs)).is_dense:
+        needed = _DENSE_ARRAYS * loader.n**2 * working_dtype(operand.data).itemsize
+        limits = "memory and the measure's max_bytes"
+        check_fits("diagnose", loader.n, needed, loader.limit, "a sample of the rows", limits)
+    return _diagnose(measure, loader.load(operand.data, "x"), loader.load(operand.inputs, "inputs"))
 
 
 @partial(jax.jit, static_argnums=0)
-def _diagnose(measure: DCKA | DRSA, x: Any, inputs: Any) -> Diagnosis:
+def _diagnose(measure: Measure, x: Any, inputs: Any) -> Diagnosis:
     confounder = steps.prepare_inputs(measure, inputs, None)
-    rows, finite = steps._load(measure, x, None)
-    n, p = rows.shape
-    terms = _grams if isinstance(measure, DCKA) else _distances
-    k, k0, intercept, source, usable = terms(measure, rows, confounder.content)
-    rest = residual(k, k0, intercept=intercept)
+    rows, finite = steps.clean(measure, x, None)
+    fit = measure.fit_regression(*steps.with_one_dtype((rows, confounder.content)))
+    n = rows.shape[0]
+    is_narrow = isinstance(fit.k, Factor) and isinstance(fit.k0, Factor)
+    count = min(n, max(_MIN_BUILT_ROWS, _BUILT_ENTRIES // n)) if is_narrow else n
+    built = np.arange(count) * n // count
+    size, size0 = _size(fit, fit.k), _size(fit, fit.k0)
+    k, k0 = (
+        divide_or_zero(_entries(fit, a, built), s) for a, s in ((fit.k, size), (fit.k0, size0))
+    )
+    source = squared_norm(fit.k) / size**2
 
-    if isinstance(measure, DCKA):
-        positive = measure._project(rest, p)
-        compared, square = measure._center(Dense(positive), None), rest
-        dropped = jnp.maximum(jnp.trace(positive - rest), 0)
-        dropped_mass = divide_or_zero(dropped, jnp.trace(positive) + dropped)
+    if count < n:
+        fitted, fitted0 = (u_center(a) if fit.u_centered else a for a in (fit.k, fit.k0))
+        raw_slope = slope(fitted, fitted0)
+        alpha = raw_slope * size0 / size
+        rest, rest_trace = k - alpha * k0, 1 - alpha
+        linear = 1 - raw_slope * inner(fitted, fitted0) / squared_norm(fitted)
+        unexplained = _polynomial_fits(k, k0, fit.intercept)
+        unexplained *= divide_or_zero(jnp.maximum(linear, 0), unexplained[0])
     else:
-        compared, square = Dense(subtract_mean(rest)), unfold_triangle(rest, n)
-        dropped_mass = jnp.zeros_like(source)
+        rest = residual(k, k0, intercept=fit.intercept)
+        alpha = slope(Dense(k - rest), Dense(regressor(k0, fit.intercept)))
+        rest_trace, unexplained = jnp.trace(rest), _polynomial_fits(k, k0, fit.intercept)
 
-    unexplained = _polynomial_fits(k, k0, intercept)
-    fitted = jnp.arange(1, 1 + _DEGREES, dtype=k.dtype) + intercept
-    bic = float(k.size) * jnp.log(unexplained) + fitted * math.log(k.size)
+    dropped_mass = jnp.zeros_like(source)
+    if fit.positive_trace is not None:
+        dropped = jnp.maximum(fit.positive_trace / size - rest_trace, 0)
+        dropped_mass = divide_or_zero(dropped, fit.positive_trace / size + dropped)
+    entries = float(k.size if fit.is_triangle else n * n)
+    terms = jnp.arange(1, 1 + _DEGREES, dtype=k.dtype) + fit.intercept
+    bic = entries * jnp.log(unexplained) + terms * math.log(entries)
+    square = unfold_triangle(rest, n) if fit.is_triangle else rest
     chosen = np.random.default_rng(0).choice(k.size, min(k.size, _PLOTTED_ENTRIES), replace=False)
     places = np.unravel_index(chosen, k.shape)
-    has_residual = above_noise(dot(rest, rest), source)
+    sizes = jnp.array([_size(fit, member) for member in fit.members])
+    has_residual = above_noise(dot(rest, rest) * (n / count), source)
     result = Diagnosis(
-        alpha=slope(Dense(k - rest), Dense(_regressor(k0, intercept))),
+        alpha=alpha,
         r2=1 - unexplained[0],
-        kept=jnp.sqrt(squared_norm(compared) / source),
+        kept=jnp.sqrt(fit.kept / squared_norm(fit.k)),
         dropped_mass=_nan_unless(has_residual, dropped_mass),
         bic=_nan_unless(has_residual, bic),
         polynomial_r2=1 - unexplained,
-        durbin_watson=_nan_unless(has_residual, _durbin_watson(square)),
+        durbin_watson=_nan_unless(has_residual, _durbin_watson(square, built)),
         points=jnp.stack([k0[places], rest[places]]),
+        slopes=divide_or_zero(alpha * fit.weights * sizes, size0),
+        top_share=_top_share(fit, n),
     )
-    return _nan_unless(finite & confounder.finite & usable, result)
+    return _nan_unless(finite & confounder.finite & fit.usable, result)
 
 
-def _grams(measure: Any, x: Any, confounder: Any) -> _Regression:
-    gram, finite = measure._gram(x, None)
-    k, k0 = (divide_or_zero(a, jnp.trace(a)) for a in map(densify, (gram, confounder.gram)))
-    source, usable = dot(k, k), finite & varies(k)
-    if measure.debiased:
-        k, k0 = measure._u_centered(k, k0, None)
-    return _Regression(k, k0, measure.intercept and not measure.debiased, source, usable)
+def _size(fit: Regression, form: Form) -> Float[Array, ""]:
+    """What scales a Gram to a trace of 1, or distances to a mean of 1."""
+    return jnp.abs(densify(form)).mean(1).mean() if fit.is_triangle else trace(form)
 
 
-def _distances(measure: Any, x: Any, confounder: Float[Array, "i j"]) -> _Regression:
-    distances, usable = measure._triangle(x)
-    k, k0 = (divide_or_zero(a, jnp.abs(a).mean(1).mean()) for a in (distances, confounder))
-    return _Regression(k, k0, measure.intercept, dot(k, k), usable & varies(k))
-
-
-def _regressor(k0: Float[Array, "i j"], intercept: bool) -> Float[Array, "i j"]:
-    return jnp.where(varies(k0), subtract_mean(k0), 0) if intercept else k0
+def _entries(fit: Regression, form: Form, rows: Int[np.ndarray, " m"]) -> Float[Array, "i j"]:
+    """Those rows of a factor's matrix, or all of a dense one, U-centred if the fit is."""
+    if isinstance(form, Dense):
+        raw = form.matrix
+        centered = densify(u_center(form)) if fit.u_centered else raw
+    else:
+        raw = matmul(form.left[rows], form.left.T)
+        centered = u_centered_rows(form, rows) if fit.u_centered else raw
+    return jnp.where(above_noise(dot(centered, centered), dot(raw, raw)), centered, 0)
 
 
 def _polynomial_fits(
@@ -175,7 +200,7 @@ def _polynomial_fits(
 ) -> Float[Array, " degrees"]:
     """The share of `k` that each degree leaves. Orthogonal terms can be fitted one at a time."""
     rest = subtract_mean(k) if intercept else k
-    total, variable = dot(rest, rest), rescale(_regressor(k0, intercept))
+    total, variable = dot(rest, rest), rescale(regressor(k0, intercept))
     term = jnp.ones_like(k)
     basis, shares = [term] if intercept else [], []
     for _ in range(_DEGREES):
@@ -190,10 +215,25 @@ def _polynomial_fits(
     return jnp.stack(shares)
 
 
-def _durbin_watson(matrix: Float[Array, "n n"]) -> Float[Array, ""]:
-    upper, within_rows = jnp.triu(matrix, 1), jnp.triu(jnp.diff(matrix, axis=1), 1)
-    between_rows = jnp.diagonal(matrix, 1)[1:] - matrix[:-2, -1]
-    return (dot(within_rows, within_rows) + jnp.sum(between_rows**2)) / dot(upper, upper)
+def _durbin_watson(rest: Float[Array, "m n"], rows: Int[np.ndarray, " m"]) -> Float[Array, ""]:
+    """`rest` holds those `rows` of the residual."""
+    is_upper = jnp.arange(rest.shape[1]) > rows[:, None]
+    upper = jnp.where(is_upper, rest, 0)
+    within_rows = jnp.where(is_upper[:, :-1], jnp.diff(rest, axis=1), 0)
+    steps = dot(within_rows, within_rows)
+    if len(rows) == rest.shape[1]:
+        steps += jnp.sum((jnp.diagonal(rest, 1)[1:] - rest[:-2, -1]) ** 2)
+    return steps / dot(upper, upper)
+
+
+def _top_share(fit: Regression, n: int) -> Float[Array, ""]:
+    if isinstance(fit.k, Factor):
+        matrix = outer(fit.k.left.T)
+    else:
+        upper = unfold_triangle(fit.k.matrix, n) if fit.is_triangle else fit.k.matrix
+        matrix = double_center(upper + upper.T)
+    squares = eigh(matrix)[0] ** 2
+    return squares.max() / squares.sum()
 
 
 def _nan_unless(defined: Bool[Array, ""], values: Any) -> Any:

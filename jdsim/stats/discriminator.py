@@ -9,11 +9,11 @@ import optax
 import xarray
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from jdsim.core.arguments import Data, as_matrix, as_rows, check_count, for_device, width
+from jdsim.core.draws import as_key
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.normalize import center, rescale
 from jdsim.linalg.products import matmul
-from jdsim.measures.arguments import Data, as_matrix, as_rows, check_count, for_device, width
-from jdsim.sweeps.draws import as_key
 
 _FOLDS = 5
 _MIN_ROWS = 2 * _FOLDS

@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jdsim.core import steps
+from jdsim.core.arguments import Data
+from jdsim.core.confounders import map_members
+from jdsim.core.draws import as_key, check_halvable, check_raw, check_resamples, half_sample
+from jdsim.core.measure import Measure
 from jdsim.linalg.stacks import map_stack
-from jdsim.measures import steps
-from jdsim.measures.arguments import Data
-from jdsim.measures.base import Measure
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.levels import check_level
 from jdsim.stats.loading import Loader
 from jdsim.stats.records import describe
-from jdsim.sweeps.draws import as_key, check_halvable, check_raw, check_resamples, half_sample
 
 if TYPE_CHECKING:
     import xarray
@@ -75,7 +76,7 @@ def interval(
 
     Args:
         x, y, inputs, inputs_y: As for the measure. Confounders must be raw, not prepared.
-        measure: `CKA()`, `DCKA()`, `RSA()` or `DRSA()`, with their options.
+        measure: Any measure, with its options.
         key: Draws the halves. They are those of `sweep` with the same key.
         level: How often the interval should cover.
         resamples: How many halves to score: an even number, at least 10.
@@ -92,12 +93,12 @@ def interval(
     check_resamples(resamples)
     loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
     check_halvable("x", loader.n)
-    for side in loader.sides:
-        check_raw(side.inputs_name, side.inputs)
+    for operand in loader.operands:
+        check_raw(operand.inputs_name, operand.inputs)
     elements = loader.elements(loader.n // 2)
     value, samples = _scores(measure, resamples, elements, key, loader.load_pair())
     reach = _critical_value(level, resamples) * _standard_error(samples[::2], samples[1::2])
-    low, high = jnp.clip(jnp.stack([value - reach, value + reach]), measure._lowest_score, 1)
+    low, high = jnp.clip(jnp.stack([value - reach, value + reach]), *measure.score_range)
     return Interval(value, low, high, samples, level)
 
 
@@ -149,7 +150,7 @@ def _scores(
 ) -> tuple[Float[Array, ""], Float[Array, " resamples"]]:
     def of_half(index: Array) -> Float[Array, ""]:
         rows = half_sample(key, index, data[0].shape[0])
-        halves = (None if a is None else measure._take_rows(a, rows) for a in data)
+        halves = (map_members(lambda a: measure.data_kind.take_rows(a, rows), one) for one in data)
         return steps.score_pair(measure, *halves, None)[0]
 
     value = steps.score_pair(measure, *data, None)[0]

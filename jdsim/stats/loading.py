@@ -6,14 +6,16 @@ from typing import Any
 
 import jax
 
+from jdsim.core import checks
+from jdsim.core.arguments import Checked, Data, for_device, width, working_dtype
+from jdsim.core.checks import Operand
+from jdsim.core.columns import sum_columns
+from jdsim.core.confounders import map_named
+from jdsim.core.costs import parse_memory
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import PreparedInputs
 from jdsim.linalg.stacks import BATCH_ELEMENTS
-from jdsim.measures import checks
-from jdsim.measures.arguments import Data, for_device, width, working_dtype
-from jdsim.measures.base import Measure, check_measure
-from jdsim.measures.checks import Side
-from jdsim.measures.prepared import PreparedInputs
-from jdsim.sweeps.columns import sum_columns
-from jdsim.sweeps.plan import Plan, parse_memory
+from jdsim.sweeps.plan import Plan
 
 # Up to this width, building a matrix anew is as fast as picking its entries from a stored one.
 _MAX_REBUILT_WIDTH = 32
@@ -26,49 +28,51 @@ MAX_CHUNK_BYTES = 2**26
 class Loader:
     """Checks representations and their confounders from their shapes, and then loads them."""
 
-    def __init__(self, measure: Measure, given: Sequence[Side], memory: float | str | None) -> None:
-        check_measure(measure)
-        self.sides, mask = checks.shapes(measure, given, None)
+    def __init__(
+        self, measure: Measure, given: Sequence[Operand], memory: float | str | None
+    ) -> None:
+        self.operands, mask = checks.shapes(measure, given, None)
         if mask is not None:
             raise ValueError("the inputs were prepared with a mask. Select the rows first.")
-        self.n = len(self.sides[0].data)
+        self.n = len(self.operands[0].data)
         self._plan = Plan(measure, parse_memory(memory, jax.local_devices()[:1]))
         self.limit = min(self._plan.memory, measure.max_bytes)
-        self._itemsize = max(working_dtype(side.data).itemsize for side in self.sides)
-        self._widths = [(width(side.data), width(side.inputs)) for side in self.sides]
+        self._itemsize = max(working_dtype(operand.data).itemsize for operand in self.operands)
+        self._widths = [(width(operand.data), width(operand.inputs)) for operand in self.operands]
         self._all_dense = False
-        for side, widths in zip(self.sides, self._widths, strict=True):
-            measure._check_size(side.data, side.inputs)
-            self._plan.check(side.name, self.n, *widths, self._itemsize)
+        for operand, widths in zip(self.operands, self._widths, strict=True):
+            checks.check_size(measure, operand.data, operand.inputs)
+            self._plan.check(operand.name, self.n, *widths, self._itemsize)
 
     @classmethod
     def of_pair(
         cls, measure: Measure, x: Data, y: Data, inputs: Data, inputs_y: Data, memory: Any
     ) -> "Loader":
-        own = inputs if inputs_y is None else inputs_y
-        return cls(measure, [Side("x", x, "inputs", inputs), Side("y", y, "inputs_y", own)], memory)
+        return cls(measure, checks.two_operands(x, y, inputs, inputs_y), memory)
 
     def prefer_matrices(self) -> None:
         """Load a plain pair as n×n matrices, if they fit and are the faster to reorder."""
         (p, _), (q, _) = self._widths
-        fits = self._plan.needed_bytes(self.n, self.n, 0, self._itemsize) <= self.limit
-        if fits and p * q > _PRODUCTS_PER_GATHER * self.n:
+        if p * q <= _PRODUCTS_PER_GATHER * self.n or not self._plan.measure.data_kind.is_summable:
+            return
+        if self._plan.needed_bytes(self.n, self.n, 0, self._itemsize) <= self.limit:
             self._widths = [(max(self.n, columns), 0) for columns in (p, q)]
             self._all_dense = True
 
     def load(self, value: Data, name: str) -> Any:
         """An array as it is or, where its n×n matrix would be built each time, as that matrix."""
-        if value is None or isinstance(value, PreparedInputs):
-            return value
-        measure, p = self._plan.measure, width(value)
-        is_dense = p > _MAX_REBUILT_WIDTH and measure._is_dense(self.n, p, 0)
-        if measure._sums_over_columns and (is_dense or self._all_dense):
-            return sum_columns(measure, value, name, self._plan.block_columns(self.n))
-        return for_device(value, name)
+        return value if isinstance(value, PreparedInputs) else map_named(self._load, value, name)
+
+    def _load(self, array: Checked, name: str) -> Any:
+        kind, p = self._plan.measure.data_kind, width(array)
+        is_rebuilt = p > _MAX_REBUILT_WIDTH and kind.becomes_square(self.n, p)
+        if is_rebuilt or self._all_dense:
+            return sum_columns(kind, array, name, self._plan.block_columns(self.n))
+        return for_device(array, name)
 
     def load_pair(self) -> tuple[Any, ...]:
         """x, y, inputs and inputs_y, which is None where y shares the inputs."""
-        a, b = self.sides
+        a, b = self.operands
         own = None if b.inputs is a.inputs else b.inputs
         named = {"x": a.data, "y": b.data, "inputs": a.inputs, "inputs_y": own}
         return tuple(self.load(value, name) for name, value in named.items())

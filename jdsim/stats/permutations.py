@@ -8,16 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from jdsim.core import steps
+from jdsim.core.arguments import Data
+from jdsim.core.draws import as_key, check_draws
+from jdsim.core.measure import Measure
 from jdsim.linalg.guards import eps
 from jdsim.linalg.stacks import map_stack
-from jdsim.measures import steps
-from jdsim.measures.arguments import Data
-from jdsim.measures.base import Measure
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.levels import draws_needed
 from jdsim.stats.loading import Loader
 from jdsim.stats.records import describe
-from jdsim.sweeps.draws import as_key, check_draws
 
 # Three rows have only six orders.
 _MIN_ROWS = 4
@@ -67,7 +67,7 @@ def permutation_test(
 
     Args:
         x, y, inputs, inputs_y: As for the measure. Confounders may be raw or prepared.
-        measure: `CKA()`, `DCKA()`, `RSA()` or `DRSA()`, with their options.
+        measure: Any measure, with its options.
         key: Draws the orders.
         resamples: How many orders to try, at least 19.
         memory: The budget that chunks of orders keep to, as for `sweep`.
@@ -101,13 +101,13 @@ def _test(
     shared = steps.prepare_inputs(measure, inputs, None)
     own = shared if inputs_y is None else steps.prepare_inputs(measure, inputs_y, None)
     a, b = steps.prepare(measure, x, shared, None), steps.prepare(measure, y, own, None)
-    permuter = measure._permuter(b.form, b.rows)
+    permuter = measure.permuter(b.value, b.rows)
 
     def score(index: Array) -> Float[Array, ""]:
         order = jax.random.permutation(jax.random.fold_in(key, index), b.rows)
         if permuter:
-            return steps.compare(measure, a, replace(b, form=permuter(order)))
-        shuffled = measure._take_rows(y, order)
+            return steps.compare(measure, a, replace(b, value=permuter(order)))
+        shuffled = measure.data_kind.take_rows(y, order)
         return steps.compare(measure, a, steps.prepare(measure, shuffled, own, None))
 
     value = steps.compare(measure, a, b)

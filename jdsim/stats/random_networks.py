@@ -17,12 +17,13 @@ from jdsim.capturing.batches import is_stream
 from jdsim.capturing.capture import capture
 from jdsim.capturing.copy_layers import Copies, Randomize
 from jdsim.capturing.random_copies import untrained
-from jdsim.measures.arguments import Data, check_count, describe_bytes
-from jdsim.measures.base import Measure, check_measure
+from jdsim.core.arguments import Data, check_count, describe_bytes
+from jdsim.core.checks import check_measure
+from jdsim.core.costs import parse_memory
+from jdsim.core.draws import as_key
+from jdsim.core.measure import Measure
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.loading import MAX_CHUNK_BYTES
-from jdsim.sweeps.draws import as_key
-from jdsim.sweeps.plan import parse_memory
 from jdsim.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
@@ -150,7 +151,7 @@ def _confounder(measure: Measure, inputs: Data) -> Callable[[Layers], Data]:
 
 def _captures(copies: Copies, key: PRNGKeyArray, numbers: range, budget: float) -> Iterator[Layers]:
     """The layers of each numbered random network in turn."""
-    chunk, options = 1, {}
+    chunk, options = 1, dict[str, int]()
     if isinstance(copies.model, nnx.Module) and not is_stream(copies.args):
         chunk, options = _fit_to_budget(copies, budget)
     chunk = min(chunk, len(numbers))

@@ -1,1 +1,1 @@
-"""Labelled sweeps and streams. Their public names are imported from `jdsim` itself."""
+"""Every named representation against every other, over devices and within a budget."""

@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jdsim.measures import checks
-from jdsim.measures.arguments import Data, check_choice
-from jdsim.measures.base import Measure
-from jdsim.sweeps.grid import Grid, Label
-from jdsim.sweeps.sources import Reader, Source, in_memory
+from jdsim.core import checks
+from jdsim.core.arguments import Data, check_choice
+from jdsim.core.confounders import Confounders
+from jdsim.core.measure import Measure
+from jdsim.storage.grid import Grid, Label
+from jdsim.storage.sources import Reader, Source, in_memory, together
 
 
 class Entry(NamedTuple):
@@ -88,6 +89,10 @@ def _confounders(
 ) -> dict[Label, Source]:
     """The confounder of each needed label. One array serves all the labels below it."""
     value = source.preview
+    if isinstance(value, Confounders):
+        members = [_source(f"{source.name}.members[{i}]", m) for i, m in enumerate(value.members)]
+        each = [_confounders(reader, member, side, given, needed) for member in members]
+        return {label: together(source.name, [one[label] for one in each]) for label in needed}
     if not needed[0] or not isinstance(value, Mapping | Sequence):
         return dict.fromkeys(needed, source)
     names, wanted = (list(dict.fromkeys(label[0] for label in ls)) for ls in (given, needed))

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
-from jdsim.measures.arguments import Checked, Data, as_rows
-from jdsim.measures.base import Measure
-from jdsim.sweeps.draws import check_halvable, check_raw
+from jdsim.core.arguments import Checked, Data, as_rows
+from jdsim.core.confounders import once_each
+from jdsim.core.draws import check_halvable, check_raw
+from jdsim.core.measure import Measure
+from jdsim.storage.sources import Source, handle, stand_in, together
 from jdsim.sweeps.entries import Entry, Request
-from jdsim.sweeps.sources import Source, identity, stand_in
 
 
 def rereadable(request: Request, folder: Path) -> Request:
@@ -26,12 +27,12 @@ def on_rows(request: Request, measure: Measure, rows: Int[np.ndarray, " half"]) 
 
     def restrict(source: Source) -> Source:
         def read() -> Checked:
-            return measure._take_rows(source.read(), rows)
+            return measure.data_kind.take_rows(source.read(), rows)
 
         if source.is_opaque:
             return replace(source, read=read)
         like = as_rows(source.preview, source.name)
-        others = rows.shape if measure._precomputed else like.shape[1:]
+        others = rows.shape if measure.data_kind.is_square else like.shape[1:]
         return Source(source.name, read, stand_in((len(rows), *others), like.dtype))
 
     return _with_sources(request, restrict)
@@ -71,11 +72,13 @@ def _write(array: np.ndarray, path: Path) -> Callable[[], np.ndarray]:
 
 
 def _with_sources(request: Request, change: Callable[[Source], Source]) -> Request:
-    """Entries that shared a confounder still share it."""
-    confounders = {identity(entry.inputs): entry.inputs for entry in request.entries}
-    changed = {
-        key: change(source) if source.is_opaque or source.preview is not None else source
-        for key, source in confounders.items()
-    }
-    entries = [Entry(e.label, change(e.data), changed[identity(e.inputs)]) for e in request.entries]
+    """Entries that shared a confounder still share it, and so do `Confounders` their members."""
+    singles = [one for entry in request.entries for one in entry.inputs.members or [entry.inputs]]
+    changed = iter(once_each(lambda s: s if handle(s) is None else change(s), singles, handle))
+
+    def confounder(old: Source) -> Source:
+        new = [next(changed) for _ in old.members or [old]]
+        return together(old.name, new) if old.members else new[0]
+
+    entries = [Entry(e.label, change(e.data), confounder(e.inputs)) for e in request.entries]
     return request._replace(entries=entries)

@@ -8,29 +8,30 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float
 
+from jdsim.core import steps
+from jdsim.core.arguments import Checked
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
 from jdsim.linalg.normalize import Mask
 from jdsim.linalg.stacks import vmap_stack
-from jdsim.measures import steps
-from jdsim.measures.arguments import Checked
-from jdsim.measures.base import Measure
-from jdsim.measures.prepared import Confounder, Prepared, PreparedInputs
 from jdsim.sweeps.hosts import AXIS
 
-compiled = partial(jax.jit, static_argnums=(0, 1))
+# The measure and the mesh are static.
+mesh_program = partial(jax.jit, static_argnums=(0, 1))
 
 
-@compiled
+@mesh_program
 def prepare_batch(
     measure: Measure,
     mesh: Mesh | AbstractMesh,
     xs: Checked,
-    own: Confounder,
+    own: Inputs,
     shared: PreparedInputs | None,
 ) -> Prepared:
     """Each device prepares its part of a stack, with its `own` stacked inputs or `shared` ones."""
 
-    def on_device(xs: Checked, own: Confounder, shared: PreparedInputs | None) -> Prepared:
-        def one(item: tuple[Checked, Confounder]) -> Prepared:
+    def on_device(xs: Checked, own: Inputs, shared: PreparedInputs | None) -> Prepared:
+        def one(item: tuple[Checked, Inputs]) -> Prepared:
             return steps.prepare(measure, item[0], shared if own is None else item[1], None)
 
         return vmap_stack(one, (xs, own))
@@ -42,7 +43,7 @@ def prepare_batch(
     return program(xs, own, shared)
 
 
-@compiled
+@mesh_program
 def compare_tile(
     measure: Measure,
     mesh: Mesh | AbstractMesh,
@@ -72,9 +73,9 @@ def compare_tile(
     return program(a, b, wanted)
 
 
-@compiled
+@mesh_program
 def prepare_split(
-    measure: Measure, mesh: Mesh | AbstractMesh, x: Checked, inputs: Confounder, mask: Mask
+    measure: Measure, mesh: Mesh | AbstractMesh, x: Checked, inputs: Inputs, mask: Mask
 ) -> Prepared:
     """One representation whose n×n matrices are sharded by rows."""
     return jax.tree.map(

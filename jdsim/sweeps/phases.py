@@ -11,16 +11,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from jdsim.measures.arguments import check_same_rows
-from jdsim.measures.base import Measure
-from jdsim.sweeps.comparing import Item, compare_tiles, tile_sides
+from jdsim.core.arguments import check_same_rows
+from jdsim.core.measure import Measure
+from jdsim.core.options import attributes
+from jdsim.storage.store import Store
+from jdsim.storage.table import Table, as_y, without_side
+from jdsim.sweeps.comparing import Item, compare_tiles, edges
 from jdsim.sweeps.entries import Request
-from jdsim.sweeps.grid import attributes
 from jdsim.sweeps.placement import Placement
-from jdsim.sweeps.preparing import Inspector, Preparer, Sizes
-from jdsim.sweeps.shelf import Layout, Shelf
-from jdsim.sweeps.store import Store
-from jdsim.sweeps.table import Table
+from jdsim.sweeps.plan import Sizes
+from jdsim.sweeps.preparing import Inspector, Preparer
+from jdsim.sweeps.shelf import Outline, Shelf
 
 if TYPE_CHECKING:
     import xarray
@@ -50,12 +51,12 @@ class Run:
             if plan.shards > 1:
                 folder /= f"rows-{self._hosts.rank}-of-{self._hosts.count}-on-{plan.shards}"
         room = plan.waiting_bytes * len(self._hosts.local)
-        self._shelf = Shelf(plan.measure._kind, folder, room, lasting=lasting)
+        self._shelf = Shelf(plan.measure, folder, room, lasting=lasting)
 
-        # Runs of entries keep the layers of a model on one host.
+        # Each host takes consecutive entries, which keeps the layers of a model together.
         count = len(request.entries)
-        self._parts = [index * placement.parts // count for index in range(count)]
-        self._own = [i for i, part in enumerate(self._parts) if part == placement.own_part]
+        self._holders = [index * placement.holders // count for index in range(count)]
+        self._own = [i for i, holder in enumerate(self._holders) if holder == placement.holder]
         entries = {index: request.entries[index] for index in self._own}
         self._preparer = Preparer(
             entries, placement, self._shelf, inspector, by_content=bool(self._store)
@@ -65,10 +66,14 @@ class Run:
         """The result, and the names of the entries that are undefined."""
         request = self._request
         records = self._on_store(Store.begin) or []
-        scored = {key for record in records for key in record["x"] + record["y"]}
-        keys, n, dtype = self._survey(scored)
-        x_keys, y_keys = ([keys[i] for i in side] for side in (request.xs, request.ys))
-        attrs = attributes(measure, n)
+        scored = {without_side(key) for record in records for key in record["x"] + record["y"]}
+        keys, sizes = self._survey(scored)
+        x_keys = [keys[i] for i in request.xs]
+        y_keys = [as_y(keys[i], symmetric=measure.symmetric) for i in request.ys]
+        attrs, dtype = (
+            attributes(measure, sizes[0].n),
+            np.result_type(*(s.dtype for s in sizes)).name,
+        )
         self._on_store(lambda store: store.write_labels(request.grid, x_keys, y_keys, attrs, dtype))
 
         table = Table(x_keys, y_keys)
@@ -76,18 +81,18 @@ class Run:
         for record in records:
             table.absorb(record)
         missing = table.missing(*(list(dict.fromkeys(side)) for side in (x_keys, y_keys)))
-        layouts = self._complete(keys, table.unfinished(), table)
+        held = self._complete(keys, sizes, table.unfinished(), table)
 
-        def items(side: list[int]) -> Iterable[Item]:
-            for i in side:
-                # New entries keep apart from scored ones, so that no tile mixes done and undone.
+        def items(side: list[int], side_keys: list[str]) -> Iterable[Item]:
+            for i, key in zip(side, side_keys, strict=True):
+                # Tiles should hold few cells that are not missing. So matched layers go by name,
+                # and new entries apart from those that a store has scored.
                 layer = request.entries[i].label[-1] if request.grid.match else None
-                if keys[i] in layouts:
-                    yield Item(keys[i], *layouts[keys[i]], company=(layer, keys[i] in scored))
+                if keys[i] in held:
+                    yield Item(key, *held[keys[i]], group=(layer, keys[i] in scored))
 
-        left, right = (
-            tile_sides(items(s), self._placement, self._shelf) for s in (request.xs, request.ys)
-        )
+        left = edges(items(request.xs, x_keys), self._placement, self._shelf)
+        right = edges(items(request.ys, y_keys), self._placement, self._shelf)
         with self._bar("comparing", "pair", total=int(missing.sum())) as bar:
             for record in compare_tiles(left, right, table, self._placement, self._shelf):
                 self._on_store(partial(Store.write, kind="scores", record=record))
@@ -98,7 +103,7 @@ class Run:
         pairs = zip(request.entries, keys, strict=True)
         return result, [entry.data.name for entry, key in pairs if key in table.undefined]
 
-    def _survey(self, scored: set[str]) -> tuple[list[str], int, str]:
+    def _survey(self, scored: set[str]) -> tuple[list[str], list[Sizes]]:
         """Read every entry for its key, and prepare those that are sure to be needed."""
         # Hosts that work in step must first agree on what their stores hold.
         in_step = self._store is not None and self._placement.plan.shards > 1
@@ -118,15 +123,17 @@ class Run:
         check_same_rows(
             {e.data.name: (s.n,) for e, s in zip(self._request.entries, sizes, strict=True)}
         )
-        return list(keys), sizes[0].n, np.result_type(*(s.dtype for s in sizes)).name
+        return list(keys), list(sizes)
 
     def _complete(
-        self, keys: list[str], needed: set[str], table: Table
-    ) -> dict[str, tuple[Layout, int]]:
-        """Put all that is needed on a shelf. Returns each value's layout, and who holds it."""
+        self, keys: list[str], sizes: list[Sizes], needed: set[str], table: Table
+    ) -> dict[str, tuple[Outline, int]]:
+        """Put all that is needed on a shelf. Returns each value's outline, and who holds it."""
         first = {key: index for index, key in reversed(list(enumerate(keys))) if key in needed}
         own = {keys[i]: i for i in self._own if first.get(keys[i]) == i}
-        lacking = self._hosts.each(lambda: [key for key in own if not self._shelf.find(key)])
+        lacking = self._hosts.each(
+            lambda: [k for k, i in own.items() if not self._shelf.find(k, sizes[i])]
+        )
         redo = [own[key] for key in own if any(key in host for host in lacking)]
 
         def work() -> list:
@@ -136,11 +143,11 @@ class Run:
                     name = self._request.entries[index].data.name
                     raise RuntimeError(f"{name} changed while the sweep ran. Run it again.")
             self._preparer.flush()
-            return [(key, self._shelf.layouts[key], key in self._shelf.undefined) for key in own]
+            return [(key, self._shelf.outlines[key], key in self._shelf.undefined) for key in own]
 
         held = [value for host in self._hosts.each(work) for value in host]
         table.undefined.update(key for key, _, undefined in held if undefined)
-        return {key: (layout, self._parts[first[key]]) for key, layout, _ in held}
+        return {key: (outline, self._holders[first[key]]) for key, outline, _ in held}
 
     def _on_store(self, work: Callable[[Store], Any]) -> Any:
         """Only the first host reads and writes records."""

@@ -12,11 +12,11 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Bool, Float
 
-from jdsim.measures import steps
-from jdsim.measures.arguments import Checked, for_device
-from jdsim.measures.prepared import Prepared, PreparedInputs
+from jdsim.core import steps
+from jdsim.core.arguments import Checked, for_device
+from jdsim.core.columns import sum_columns
+from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.sweeps import kernels
-from jdsim.sweeps.columns import sum_columns
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.plan import Plan
 
@@ -26,8 +26,8 @@ class Spread:
 
     def __init__(self, plan: Plan, hosts: Hosts) -> None:
         self.plan, self.hosts = plan, hosts
-        # A tile has a part from each host, and each part a lane for each of its devices.
-        self.parts, self.own_part, self.lanes = hosts.count, hosts.rank, len(hosts.local)
+        # Each host holds the entries that it prepared, and spreads them over its own devices.
+        self.holders, self.holder, self.devices = hosts.count, hosts.rank, len(hosts.local)
         self._local_mesh = Mesh(np.array(hosts.local), (AXIS,))
 
     def load(self, array: Checked, name: str) -> Any:
@@ -35,7 +35,7 @@ class Spread:
         if not self.plan.reads_in_blocks(n, array.size // n):
             return for_device(array, name)
         with jax.default_device(self.hosts.local[0]):
-            return sum_columns(self.plan.measure, array, name, self.plan.block_columns(n))
+            return sum_columns(self.plan.measure.data_kind, array, name, self.plan.block_columns(n))
 
     def prepare_inputs(self, loaded: Any) -> PreparedInputs | None:
         with jax.default_device(self.hosts.local[0]):
@@ -46,14 +46,14 @@ class Spread:
         self, items: Sequence[tuple[Any, Any]], shared: PreparedInputs | None, size: int
     ) -> list[Prepared]:
         """Prepare (array, its own inputs or None) pairs of one shape, `size` on each device."""
-        xs, own = _stack(items, items[0], size * self.lanes, self._local_mesh)
+        xs, own = _stack(items, items[0], size * self.devices, self._local_mesh)
         stack = kernels.prepare_batch(self.plan.measure, self._local_mesh, xs, own, shared)
         stack = jax.device_get(stack)
         return [jax.tree.map(lambda leaf, i=i: leaf[i].copy(), stack) for i in range(len(items))]
 
-    def tile(self, values: Sequence[Prepared], layout: Prepared, size: int) -> Prepared:
-        """This host's values, as its part of one side of a tile."""
-        return _stack(values, layout, size * self.lanes, self.hosts.mesh)
+    def stack(self, values: Sequence[Prepared], template: Prepared, size: int) -> Prepared:
+        """This host's values, as its shards of one edge of a tile."""
+        return _stack(values, template, size * self.devices, self.hosts.mesh)
 
     def compare(
         self, a: Prepared, b: Prepared, wanted: Bool[np.ndarray, "M N"]
@@ -65,7 +65,8 @@ class Spread:
 class Split:
     """All devices share the rows of each matrix, so all hosts do the same work in step."""
 
-    parts, own_part, lanes = 1, 0, 1
+    # The whole mesh acts as one host with one device.
+    holders, holder, devices = 1, 0, 1
 
     def __init__(self, plan: Plan, hosts: Hosts, n: int) -> None:
         self.plan, self.hosts = plan, hosts
@@ -76,14 +77,14 @@ class Split:
 
     def load(self, array: Checked, name: str) -> Any:
         def place(block: Checked) -> Checked:
-            columns = self._padding if self.plan.measure._precomputed else 0
+            columns = self._padding if self.plan.measure.data_kind.is_square else 0
             padded = np.pad(block, ((0, self._padding), (0, columns))) if self._padding else block
             return _put(np.asarray(padded), kernels.by_rows(self.hosts.mesh, 2))
 
-        if self.plan.measure._precomputed:
+        if self.plan.measure.data_kind.is_square:
             return place(for_device(array, name))
         columns = self.plan.block_columns(len(array))
-        return sum_columns(self.plan.measure, array, name, columns, place, self._mask)
+        return sum_columns(self.plan.measure.data_kind, array, name, columns, place, self._mask)
 
     def prepare_inputs(self, loaded: Any) -> PreparedInputs | None:
         if isinstance(loaded, PreparedInputs):
@@ -98,7 +99,7 @@ class Split:
         prepared = kernels.prepare_split(self.plan.measure, self.hosts.mesh, x, inputs, self._mask)
         return [jax.tree.map(_local_rows, prepared)]
 
-    def tile(self, values: Sequence[Prepared], layout: Prepared, size: int) -> Prepared:
+    def stack(self, values: Sequence[Prepared], template: Prepared, size: int) -> Prepared:
         (value,) = values
         return jax.tree.map(
             lambda leaf: jax.make_array_from_process_local_data(

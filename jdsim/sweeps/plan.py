@@ -1,62 +1,44 @@
 """How much work fits in a device's memory, from shapes alone."""
 
 import math
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
-import psutil
+import numpy as np
 
+from jdsim.core.arguments import check_indexable, describe_bytes
+from jdsim.core.costs import Cost
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import Prepared
 from jdsim.linalg.forms import Dense
 from jdsim.linalg.stacks import BATCH_ELEMENTS
-from jdsim.measures.arguments import check_indexable, describe_bytes
-from jdsim.measures.base import Measure
-from jdsim.measures.cka import CKA
-from jdsim.measures.dcka import DCKA
-from jdsim.measures.prepared import Prepared
 
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
-}
 # The rest of the budget holds arrays that wait for a batch, and prepared ones that wait for a tile.
 _WORK_SHARE = 3 / 4
 _WAITING_SHARE = 1 / 8
-# A compared value exists in its stack, in transit round the devices and transposed, on both sides.
+# A compared value exists in its stack, on its way to the next device and transposed, on both sides.
 _TILE_COPIES = 6
 _MAX_BATCH = 8
 _MAX_DENSE_TILE = 128
-# Factors are compared pair by pair, so larger tiles would only make checkpoints rarer.
-_MAX_FACTOR_TILE = 32
+# Other values are compared pair by pair, so larger tiles would only save to the store less often.
+_MAX_OTHER_TILE = 32
 _MAX_BLOCK_COLUMNS = 4096
 # A block of columns takes at most this share of the budget, since it is copied a few times.
 _BLOCK_SHARE = 1 / 32
 
 
-def parse_memory(memory: float | str | None, devices: list[jax.Device]) -> float:
-    if memory is None:
-        if limit := (devices[0].memory_stats() or {}).get("bytes_limit"):
-            return 0.9 * limit
-        # CPU devices share the host's memory, also with the caller's arrays.
-        return psutil.virtual_memory().total / 2 / len(devices)
-    match = re.fullmatch(r"\s*(\d[\d.]*(?:e\+?\d+)?|inf)\s*([a-z]*)\s*", str(memory).lower())
-    if not match or match[2] not in _UNITS or not float(match[1]) > 0:
-        raise ValueError(f"memory={memory!r} is not a size. Pass bytes, or text such as '8GiB'.")
-    return min(float(match[1]) * _UNITS[match[2]], 2.0**62)
+class Sizes(NamedTuple):
+    """An entry's rows, its columns, those of its confounders, and the bytes of one number."""
 
+    n: int
+    p: int
+    p0: int
+    itemsize: int
 
-def with_split_rows(measure: Measure) -> Measure | None:
-    """The measure on a route whose n×n matrices can be sharded, if it allows one."""
-    if not isinstance(measure, CKA | DCKA) or callable(measure.kernel):
-        return None
-    if isinstance(measure, DCKA) and measure.psd:
-        return (
-            replace(measure, method="polynomial")
-            if measure.method in ("auto", "polynomial")
-            else None
-        )
-    return measure
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"f{self.itemsize}")
 
 
 @dataclass(frozen=True)
@@ -77,32 +59,32 @@ class Plan:
 
     def reads_in_blocks(self, n: int, p: int) -> bool:
         """Whether an array comes to the device as its n×n matrix, summed over column blocks."""
-        if not self.measure._sums_over_columns:
+        if not self.measure.data_kind.is_summable:
             return False
         return self.shards > 1 or p > max(n, self.block_columns(n))
 
+    def cost(self, n: int, p: int, p0: int) -> Cost:
+        # Split by rows, every array becomes its n×n matrix.
+        return self.measure.estimate_cost(n, max(n, p) if self.shards > 1 else p, p0)
+
     def needed_bytes(self, n: int, p: int, p0: int, itemsize: int) -> float:
         """An upper bound on the memory to prepare one representation, or to compare two."""
-        if self.shards > 1 or self.measure._is_dense(n, p, p0):
-            block = self.block_columns(n)
-            held = sum(min(w, block) if self.reads_in_blocks(n, w) else w for w in (p, p0))
-            # Every device sees all the rows of the columns in hand.
-            numbers = (self.measure._dense_arrays + 3) * n * n + 4 * n * held * self.shards
-        else:
-            width = p + min(n, p0)
-            numbers = (8 if getattr(self.measure, "psd", True) else 14) * n * width + 8 * width**2
+        block = self.block_columns(n)
+        held = sum(min(w, block) if self.reads_in_blocks(n, w) else w for w in (p, p0))
+        # Every device sees all the rows of the columns in hand.
+        numbers = self.cost(n, p, p0).total(n, held * self.shards)
         return numbers * itemsize / self.shards / _WORK_SHARE
 
     def check(self, name: str, n: int, p: int, p0: int, itemsize: int) -> None:
-        needed = self.needed_bytes(n, p, p0, itemsize)
+        needed, cost = self.needed_bytes(n, p, p0, itemsize), self.cost(n, p, p0)
         if needed <= self.memory:
-            if self.measure._counts_pairs:
+            if cost.counts_pairs:
                 check_indexable(repr(self.measure), n)
             return
         instead = "a sample of the rows, pooled layers or smaller inputs"
-        if not self.measure._is_dense(n, p, p0):
+        if not cost.is_dense and self.measure.on_moments():
             instead = f"stream, {instead}"
-        elif with_split_rows(self.measure):
+        elif cost.is_dense and self.measure.on_split_rows():
             instead += ", or more devices in mesh="
         raise ValueError(
             f"{self.measure} on {name}, with {n:,} rows and {p:,} columns, would need about "
@@ -117,17 +99,18 @@ class Plan:
             count, devices, min(fitting, _MAX_BATCH, BATCH_ELEMENTS // (n * max(n, p)))
         )
 
-    def tile(self, count: int, devices: int, layout: Prepared) -> int:
-        """How many of `count` values like `layout` each device holds of a tile's side."""
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(layout))
+    def tile(self, count: int, devices: int, template: Prepared) -> int:
+        """How many of `count` values like `template` each device holds along one edge of a tile."""
+        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(template))
         fitting = _WORK_SHARE * self.memory // (_TILE_COPIES * size)
         if self.shards > 1:
             return 1
-        if isinstance(layout.form, Dense):
-            # Each pair has a partial sum for each slab of rows.
-            fitting = min(fitting, math.isqrt(int(self.waiting_bytes / (8 * layout.rows))))
+        parts = jax.tree.leaves(template, is_leaf=lambda part: isinstance(part, Dense))
+        if any(isinstance(part, Dense) for part in parts):
+            # Dense matrices are multiplied a few rows at a time, and each pair keeps those sums.
+            fitting = min(fitting, math.isqrt(int(self.waiting_bytes / (8 * template.rows))))
             return _balanced(count, devices, min(fitting, _MAX_DENSE_TILE))
-        return _balanced(count, devices, min(fitting, _MAX_FACTOR_TILE))
+        return _balanced(count, devices, min(fitting, _MAX_OTHER_TILE))
 
 
 def _balanced(count: int, devices: int, most: float) -> int:

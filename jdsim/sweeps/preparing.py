@@ -3,31 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
-from jdsim.measures import checks
-from jdsim.measures.arguments import Checked, Data, as_array, check_same_rows, width, working_dtype
-from jdsim.measures.base import Measure
-from jdsim.measures.prepared import PreparedInputs
+from jdsim.core import checks
+from jdsim.core.arguments import Checked, Data, check_same_rows, width, working_dtype
+from jdsim.core.confounders import identity, map_named, members_of
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import PreparedInputs
+from jdsim.storage.sources import Source, digest, handle
+from jdsim.storage.store import key_for
 from jdsim.sweeps.entries import Entry
 from jdsim.sweeps.placement import Placement
+from jdsim.sweeps.plan import Sizes
 from jdsim.sweeps.shelf import Shelf
-from jdsim.sweeps.sources import Source, digest, identity
-from jdsim.sweeps.store import key_for
-
-
-class Sizes(NamedTuple):
-    n: int
-    p: int
-    p0: int
-    itemsize: int
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(f"f{self.itemsize}")
 
 
 class Inspector:
@@ -38,18 +29,18 @@ class Inspector:
         self._first: dict[str, tuple[int, ...]] = {}
 
     def inspect(self, entry: Entry, data: Data, inputs: Data) -> tuple[Checked, Sizes]:
-        given = checks.Side(entry.data.name, data, entry.inputs.name, inputs)
-        (side,), mask = checks.shapes(self._measure, [given], None)
+        given = checks.Operand(entry.data.name, data, entry.inputs.name, inputs)
+        (checked,), mask = checks.shapes(self._measure, [given], None)
         if mask is not None:
             raise ValueError(
                 f"{entry.inputs.name} was prepared with a mask. Select the rows first."
             )
-        self._first = self._first or {side.name: side.data.shape}
-        check_same_rows(self._first | {side.name: side.data.shape})
-        arrays = [a for a in (side.data, side.inputs) if hasattr(a, "dtype")]
+        self._first = self._first or {checked.name: checked.data.shape}
+        check_same_rows(self._first | {checked.name: checked.data.shape})
+        arrays = [a for a in (checked.data, *members_of(checked.inputs)) if hasattr(a, "dtype")]
         itemsize = max(working_dtype(array).itemsize for array in arrays)
-        sizes = Sizes(len(side.data), width(side.data), width(side.inputs), itemsize)
-        return side.data, sizes
+        sizes = Sizes(len(checked.data), width(checked.data), width(checked.inputs), itemsize)
+        return checked.data, sizes
 
 
 class _Inputs:
@@ -58,17 +49,17 @@ class _Inputs:
     def __init__(self, source: Source, placement: Placement) -> None:
         self.source, self._placement = source, placement
         value = source.read()
-        is_array = value is not None and not isinstance(value, PreparedInputs)
-        self.value = as_array(value, source.name) if is_array else value
+        self.is_raw = value is not None and not isinstance(value, PreparedInputs)
+        self.value = checks.confounder(placement.plan.measure, value, source.name)
 
     @cached_property
     def digest(self) -> str:
         return "" if self.value is None else digest(self.value)
 
     def load(self) -> Any:
-        if self.value is None or isinstance(self.value, PreparedInputs):
+        if not self.is_raw:
             return self.value
-        return self._placement.load(self.value, self.source.name)
+        return map_named(self._placement.load, self.value, self.source.name)
 
     @cached_property
     def prepared(self) -> PreparedInputs | None:
@@ -89,12 +80,13 @@ class Preparer:
     ) -> None:
         self._entries, self._placement, self._shelf = entries, placement, shelf
         self._plan, self._inspector, self._by_content = placement.plan, inspector, by_content
-        self._uses = Counter(identity(entry.inputs) for entry in entries.values())
+        self._uses = Counter(identity(handle(entry.inputs)) for entry in entries.values())
         self._counts = Counter(
             np.shape(entry.data.preview) for entry in entries.values() if not entry.data.is_opaque
         )
         self._inputs: _Inputs | None = None
         self._waiting: dict[Hashable, dict[str, tuple[Any, Any]]] = defaultdict(dict)
+        self._sizes: dict[str, Sizes] = {}
         self._batches: dict[Hashable, int] = {}
         self._compiled: set[Hashable] = set()
 
@@ -108,7 +100,7 @@ class Preparer:
         if self._by_content:
             key = key_for(self._plan.measure, sizes.dtype, digest(data), inputs.digest)
         waiting = any(key in batch for batch in self._waiting.values())
-        if is_needed(key) and not waiting and not self._shelf.find(key):
+        if is_needed(key) and not waiting and not self._shelf.find(key, sizes):
             self._enqueue(key, entry, data, inputs, sizes)
         return key, sizes
 
@@ -117,7 +109,9 @@ class Preparer:
             self._prepare(group)
 
     def _read_inputs(self, source: Source) -> _Inputs:
-        if self._inputs is None or identity(self._inputs.source) != identity(source):
+        if self._inputs is None or identity(handle(self._inputs.source)) != identity(
+            handle(source)
+        ):
             if self._inputs is not None and self._is_shared(self._inputs):
                 self.flush()
             self._inputs = None
@@ -125,29 +119,30 @@ class Preparer:
         return self._inputs
 
     def _is_shared(self, inputs: _Inputs) -> bool:
-        """If not, it is batched with its one entry, so that all devices have work."""
-        is_raw = inputs.value is not None and not isinstance(inputs.value, PreparedInputs)
-        return not is_raw or self._uses[identity(inputs.source)] > 1
+        """A confounder of one entry alone is prepared in that entry's batch, on its device."""
+        return not inputs.is_raw or self._uses[identity(handle(inputs.source))] > 1
 
     def _enqueue(
         self, key: str, entry: Entry, data: Checked, inputs: _Inputs, sizes: Sizes
     ) -> None:
         own = None if self._is_shared(inputs) else inputs.load()
         item = self._placement.load(data, entry.data.name), own
-        group = own is None, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(item))
-        lanes = self._placement.lanes
+        leaves, structure = jax.tree.flatten(item)
+        group = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        self._sizes[key] = sizes
+        devices = self._placement.devices
         self._batches.setdefault(
-            group, self._plan.batch(self._counts[data.shape] or 1, lanes, *sizes)
+            group, self._plan.batch(self._counts[data.shape] or 1, devices, *sizes)
         )
         self._waiting[group][key] = item
-        if len(self._waiting[group]) == self._batches[group] * lanes:
+        if len(self._waiting[group]) == self._batches[group] * devices:
             self._prepare(group)
         else:
             # A lazy mapping may write its next value into the same buffer.
             self._waiting[group][key] = jax.tree.map(lambda leaf: leaf.copy(), item)
         while (
             self._waiting
-            and sum(map(self._bytes, self._waiting)) > self._plan.waiting_bytes * lanes
+            and sum(map(self._bytes, self._waiting)) > self._plan.waiting_bytes * devices
         ):
             self._prepare(max(self._waiting, key=self._bytes))
 
@@ -160,9 +155,9 @@ class Preparer:
         items = list(batch.values())
         if group not in self._compiled:
             # The first batch fixes the size that later ones are padded to.
-            self._batches[group] = -(-len(items) // self._placement.lanes)
+            self._batches[group] = -(-len(items) // self._placement.devices)
             self._compiled.add(group)
         shared = self._inputs.prepared if items[0][1] is None else None
         prepared = self._placement.prepare(items, shared, self._batches[group])
         for key, value in zip(batch, prepared, strict=True):
-            self._shelf.put(key, value)
+            self._shelf.put(key, value, self._sizes[key])

@@ -15,19 +15,21 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import trange
 
-from jdsim.measures.arguments import Data
-from jdsim.measures.base import Measure, check_measure
+from jdsim.core.arguments import Data
+from jdsim.core.checks import check_measure
+from jdsim.core.costs import parse_memory
+from jdsim.core.draws import as_key, check_resamples, half_sample
+from jdsim.core.measure import Measure
 from jdsim.measures.dcka import DCKA
-from jdsim.sweeps.draws import as_key, check_resamples, half_sample
+from jdsim.storage.grid import warn_undefined
+from jdsim.storage.store import check_storable, folder_of_half
 from jdsim.sweeps.entries import Request, gather
-from jdsim.sweeps.grid import warn_undefined
 from jdsim.sweeps.halves import on_rows, rereadable
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.phases import Run
 from jdsim.sweeps.placement import Placement, Split, Spread
-from jdsim.sweeps.plan import Plan, parse_memory, with_split_rows
-from jdsim.sweeps.preparing import Inspector, Sizes
-from jdsim.sweeps.store import check_storable, folder_of_half
+from jdsim.sweeps.plan import Plan, Sizes
+from jdsim.sweeps.preparing import Inspector
 
 if TYPE_CHECKING:
     import xarray
@@ -59,7 +61,7 @@ def sweep(
         inputs: One confounder for all, raw or prepared, or a mapping or list that matches `xs`.
             A plain measure ignores it.
         inputs_y: The same for `ys`, which otherwise use `inputs`.
-        measure: `CKA()`, `DCKA()`, `RSA()` or `DRSA()`, with their options.
+        measure: Any measure, with its options.
         match: `"layer"` compares only layers of one name, along one dim `layer`.
         mesh: The devices to use, by default one. With several hosts, each makes the same call,
             reads only its share of the entries, and gets the whole result.
@@ -144,13 +146,13 @@ def _place(request: Request, inspector: Inspector, plan: Plan, hosts: Hosts) -> 
     for entry in request.entries:
         if entry.data.is_opaque:
             continue
-        # Inputs that only reading can tell are checked then. Until then the entry stands in.
+        # A lazy confounder's shape is unknown until it is read, so assume the entry's own.
         inputs = entry.data.preview if entry.inputs.is_opaque else entry.inputs.preview
         known.setdefault(inspector.inspect(entry, entry.data.preview, inputs)[1], entry.data.name)
 
     too_large = [s for s in known if plan.needed_bytes(*s) > plan.memory]
-    splittable = with_split_rows(plan.measure)
-    if splittable and any(plan.measure._is_dense(s.n, s.p, s.p0) for s in too_large):
+    splittable = plan.measure.on_split_rows()
+    if splittable and any(plan.cost(s.n, s.p, s.p0).is_dense for s in too_large):
         plan = Plan(splittable, plan.memory, len(hosts.devices)) if hosts.devices[1:] else plan
     for sizes, name in known.items():
         plan.check(name, *sizes)

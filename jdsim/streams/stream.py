@@ -11,12 +11,13 @@ import numpy as np
 from jaxtyping import Bool, Float
 from tqdm.auto import tqdm
 
-from jdsim.measures.arguments import DEFAULT_MAX_BYTES, Checked, for_device
-from jdsim.measures.base import Measure
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, for_device
+from jdsim.core.measure import Measure
+from jdsim.core.options import attributes
 from jdsim.measures.dcka import DCKA
-from jdsim.sweeps import accumulate
-from jdsim.sweeps.grid import attributes, warn_undefined
-from jdsim.sweeps.moment_scores import Layout, scores
+from jdsim.storage.grid import warn_undefined
+from jdsim.streams import accumulate
+from jdsim.streams.moment_scores import Contents, scores
 
 if TYPE_CHECKING:
     import xarray
@@ -57,19 +58,19 @@ def stream(
     if (first := next(remaining, None)) is None:
         raise ValueError("batches is empty. If it is a generator, was it used up already?")
     state = accumulate.init(*first, measure=measure, match=match, max_bytes=max_bytes)
-    layout, n = state.layout, 0
+    contents, n = state.contents, 0
     for arrays, mask in _chunks(
-        itertools.chain([first], remaining), layout, state.moments.rows.value.dtype
+        itertools.chain([first], remaining), contents, state.moments.rows.value.dtype
     ):
         # Waiting keeps chunks from queueing up in memory.
         state = jax.block_until_ready(accumulate.add_rows(state, arrays, mask))
         n += int(mask.sum())
-    if n < measure._min_rows:
-        raise ValueError(f"{measure} needs at least {measure._min_rows} rows, but batches has {n}.")
+    if n < measure.min_rows:
+        raise ValueError(f"{measure} needs at least {measure.min_rows} rows, but batches has {n}.")
 
-    values, defined = scores(state.moments, layout)
+    values, defined = scores(state.moments, contents)
     warn_undefined([name for name, is_defined in defined.items() if not is_defined])
-    return layout.grid.label(np.array(values), attributes(measure, n))
+    return contents.grid.label(np.array(values), attributes(measure, n))
 
 
 def _as_tuple(batch: object) -> tuple:
@@ -83,12 +84,12 @@ def _as_tuple(batch: object) -> tuple:
 
 
 def _chunks(
-    batches: Iterable[tuple], layout: Layout, dtype: np.dtype
+    batches: Iterable[tuple], contents: Contents, dtype: np.dtype
 ) -> Iterator[tuple[list[Float[np.ndarray, "rows _"]], Bool[np.ndarray, " rows"]]]:
     """The rows cut anew to one size, so that batches of any sizes share one compilation."""
-    chunk, filled = [np.zeros((_CHUNK_ROWS, p), dtype) for p in layout.widths], 0
+    chunk, filled = [np.zeros((_CHUNK_ROWS, p), dtype) for p in contents.widths], 0
     for batch in batches:
-        named = zip(accumulate.batch_arrays(layout, *batch), layout.names, strict=True)
+        named = zip(accumulate.batch_arrays(contents, *batch), contents.names, strict=True)
         arrays: list[Checked] = [np.asarray(for_device(array, name)) for array, name in named]
         start = 0
         while count := min(_CHUNK_ROWS - filled, len(arrays[0]) - start):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import warnings
 from collections.abc import Hashable, Iterable
@@ -10,9 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-
-import jdsim
-from jdsim.measures.base import Measure
 
 if TYPE_CHECKING:
     import xarray
@@ -93,31 +89,12 @@ class Grid(NamedTuple):
         return xarray.DataArray(values, coords, list(coords), name=attrs["measure"], attrs=attrs)
 
 
-def options(measure: Measure) -> dict[str, str | float | int]:
-    """The measure's name and the options that decide its scores, in types that netCDF holds."""
-    described: dict[str, str | float | int] = {"measure": type(measure).__name__}
-    for field in dataclasses.fields(measure):
-        value = getattr(measure, field.name)
-        if field.name in measure._cost_options:
-            continue
-        if isinstance(value, bool | np.bool_):
-            described[field.name] = int(value)
-        elif callable(value):
-            described[field.name] = getattr(value, "__name__", "function")
-        else:
-            described[field.name] = value if isinstance(value, str) else float(value)
-    return described
-
-
-def attributes(measure: Measure, n: int) -> dict[str, str | float | int]:
-    return options(measure) | {"n": n, "jdsim_version": jdsim.__version__}
-
-
 def warn_undefined(names: list[str]) -> None:
     if names:
         warnings.warn(
             f"the score is undefined, and NaN, for {', '.join(dict.fromkeys(names))}. Such a layer "
-            "is constant, is all explained by the inputs, or has NaN or inf in it or its inputs.",
+            "is constant, is all explained by the inputs, has NaN or inf in it or its inputs, or "
+            "is one that the measure cannot score, as one wider than it is tall under CCA.",
             RuntimeWarning,
             stacklevel=3,
         )

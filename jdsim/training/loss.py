@@ -4,24 +4,26 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim.core import checks, steps
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, as_array, for_device
+from jdsim.core.confounders import map_members, once_each
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import PreparedInputs
 from jdsim.linalg.normalize import Flag
 from jdsim.linalg.routes import Method
 from jdsim.linalg.sharding import AxisName, gather_rows
-from jdsim.measures import checks, steps
-from jdsim.measures.arguments import DEFAULT_MAX_BYTES, Data, as_array, for_device
-from jdsim.measures.base import Measure
 from jdsim.measures.cka import Kernel
 from jdsim.measures.dcka import DCKA
-from jdsim.measures.prepared import PreparedInputs
 
 
 def dcka_loss(
     x: Data,
     y: Data,
-    inputs: Data,
+    inputs: Data = None,
     inputs_y: Data = None,
     *,
     target: float | Float[Array, ""] = 1.0,
+    measure: Measure | None = None,
     axis_name: AxisName | None = None,
     kernel: Kernel = "linear",
     bandwidth: float = 1.0,
@@ -41,6 +43,7 @@ def dcka_loss(
     Args:
         target: 1 pulls the two together, 0 pushes them apart, and a value between holds them
             there (Cui et al. 2022, section 5). It may be traced.
+        measure: Any other measure that has a gradient, in place of dCKA and its options here.
         axis_name: Inside `shard_map`, the mesh axis that the rows are split over. Every shard then
             gets the whole batch's loss: `dcka_regularizer` shows how to reduce the gradients.
             Sharded arrays under plain `jit` need nothing.
@@ -51,7 +54,7 @@ def dcka_loss(
     >>> bool(dcka_loss(x - gradient, teacher, inputs) < loss)
     True
     """
-    measure = DCKA(
+    dcka = DCKA(
         kernel=kernel,
         bandwidth=bandwidth,
         psd=psd,
@@ -60,30 +63,29 @@ def dcka_loss(
         method=method,
         max_bytes=max_bytes,
     )
+    if measure is not None and dcka != DCKA():
+        raise ValueError(f"measure replaces the options of {dcka}. Give them to the measure.")
+    measure = dcka if measure is None else measure
+    checks.check_measure(measure)
+    check_target(measure, target)
     x, y, inputs, inputs_y, mask = whole_batch(axis_name, x, y, inputs, inputs_y, mask)
     score, finite = steps.score_pair(measure, *checks.pair(measure, x, y, inputs, inputs_y, mask))
-    return distance_to_target(measure, score, finite, target)
+    return distance_to_target(score, finite, target)
 
 
 def whole_batch(axis_name: AxisName | None, *shards: Data) -> list[Data]:
     """The rows of all shards. One array given twice stays one array."""
 
     def gather(shard: Data) -> Data:
-        if axis_name is None or shard is None or isinstance(shard, PreparedInputs):
+        if axis_name is None or isinstance(shard, PreparedInputs):
             return shard
-        return gather_rows(
-            jnp.asarray(for_device(as_array(shard, "a shard"), "a shard")), axis_name
-        )
+        rows = for_device(as_array(shard, "a shard"), "a shard")
+        return gather_rows(jnp.asarray(rows), axis_name)
 
-    distinct = {id(shard): shard for shard in shards}
-    gathered = {key: gather(shard) for key, shard in distinct.items()}
-    return [gathered[id(shard)] for shard in shards]
+    return once_each(lambda shard: map_members(gather, shard), shards)
 
 
-def distance_to_target(
-    measure: Measure, score: Float[Array, ""], finite: Flag, target: Data
-) -> Float[Array, ""]:
-    _check_target(target, measure._lowest_score)
+def distance_to_target(score: Float[Array, ""], finite: Flag, target: Data) -> Float[Array, ""]:
     goal = jnp.asarray(target, score.dtype)
     undefined = jnp.isnan(score)
     gap = jnp.abs(jnp.where(undefined, 0, score) - goal)
@@ -91,9 +93,12 @@ def distance_to_target(
     return jnp.where(finite, jnp.where(undefined, worst, gap), jnp.nan)
 
 
-def _check_target(target: Data, lowest: float) -> None:
+def check_target(measure: Measure, target: Data) -> None:
+    lowest, highest = measure.score_range
     value = as_array(target, "target")
     if value.ndim:
         raise ValueError(f"target has shape {value.shape}, but must be one number.")
-    if not isinstance(value, jax.core.Tracer) and not lowest <= float(value) <= 1:
-        raise ValueError(f"target is {value}, but the score lies between {lowest:g} and 1.")
+    if not isinstance(value, jax.core.Tracer) and not lowest <= float(value) <= highest:
+        raise ValueError(
+            f"target is {value}, but the score lies between {lowest:g} and {highest:g}."
+        )

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
+from jdsim.core.confounders import members_of
+
 # A JAX or NumPy array, a torch tensor, or nested lists of numbers.
 Data = Any
 Checked = Shaped[Array | np.ndarray, "n ..."]
@@ -111,8 +113,8 @@ def for_device(array: Checked, name: str, mask: CheckedMask = None) -> Checked:
 
 
 def width(value: Any) -> int:
-    """The columns of an array once it is flattened, or of a prepared confounder, or 0 for None."""
-    return 0 if value is None else math.prod(value.shape[1:])
+    """The columns of an array once it is flattened, or of all members of a confounder."""
+    return sum(math.prod(member.shape[1:]) for member in members_of(value))
 
 
 def as_matrix(array: Checked) -> Float[Array, "n p"]:
@@ -159,11 +161,13 @@ def check_count(name: str, value: object) -> None:
     check_positive(name, value)
 
 
-def check_fits(what: str, rows: int, needed: float, max_bytes: float, instead: str) -> None:
+def check_fits(
+    what: str, rows: int, needed: float, max_bytes: float, instead: str, limit: str = "max_bytes"
+) -> None:
     if needed > max_bytes:
         raise ValueError(
             f"{what} on {rows:,} rows would need about {describe_bytes(needed)}, over the limit of "
-            f"{describe_bytes(max_bytes)}. Use {instead}, or raise max_bytes."
+            f"{describe_bytes(max_bytes)}. Use {instead}, or raise {limit}."
         )
 
 

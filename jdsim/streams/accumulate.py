@@ -8,10 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jdsim.linalg import moments
-from jdsim.linalg.normalize import Mask
-from jdsim.measures import checks
-from jdsim.measures.arguments import (
+from jdsim.core import checks
+from jdsim.core.arguments import (
     DEFAULT_MAX_BYTES,
     Checked,
     Data,
@@ -26,12 +24,14 @@ from jdsim.measures.arguments import (
     width,
     working_dtype,
 )
-from jdsim.measures.base import Measure, check_measure
-from jdsim.measures.cka import CKA
+from jdsim.core.checks import check_measure
+from jdsim.core.measure import Measure
+from jdsim.linalg import moments
+from jdsim.linalg.normalize import Mask
 from jdsim.measures.dcka import DCKA
+from jdsim.storage.sources import stand_in
+from jdsim.streams.moment_scores import Contents, scores
 from jdsim.sweeps.entries import Request, gather
-from jdsim.sweeps.moment_scores import Layout, scores
-from jdsim.sweeps.sources import stand_in
 
 # A sum and its rounding, in the old state, the batch and the new state.
 _STATE_COPIES = 6
@@ -44,7 +44,7 @@ class State:
     """The moments of the rows seen so far. An opaque pytree."""
 
     moments: moments.Moments
-    layout: Layout = field(metadata={"static": True})
+    contents: Contents = field(metadata={"static": True})
 
 
 def init(
@@ -68,10 +68,10 @@ def init(
     arrays, groups = _read(request, measure)
     x_groups, y_groups = (tuple(groups[i] for i in side) for side in (request.xs, request.ys))
     widths = tuple(map(width, arrays.values()))
-    layout = Layout(measure, request.grid, tuple(arrays), widths, x_groups, y_groups)
+    contents = Contents(measure, request.grid, tuple(arrays), widths, x_groups, y_groups)
 
     dtype = np.result_type(*map(working_dtype, arrays.values()))
-    numbers = _STATE_COPIES * sum(widths[i] * widths[j] for i, j in layout.pairs())
+    numbers = _STATE_COPIES * sum(widths[i] * widths[j] for i, j in contents.pairs())
     numbers += _FINALIZE_COPIES * max(sum(widths[i] for i in group) for group in groups) ** 2
     if numbers * dtype.itemsize > max_bytes:
         raise ValueError(
@@ -80,7 +80,7 @@ def init(
             f"{describe_bytes(max_bytes)}. Use pooled layers, smaller inputs, match='layer', or "
             "sweep on a sample of the rows, or raise max_bytes."
         )
-    return State(moments.empty(widths, layout.pairs(), dtype), layout)
+    return State(moments.empty(widths, contents.pairs(), dtype), contents)
 
 
 def update(
@@ -93,11 +93,11 @@ def update(
     mask: Data = None,
 ) -> State:
     """The state with a batch added. Rows that `mask` marks False have no effect."""
-    arrays = batch_arrays(state.layout, xs, ys, inputs, inputs_y)
+    arrays = batch_arrays(state.contents, xs, ys, inputs, inputs_y)
     mask = as_mask(mask, len(arrays[0]))
     if not len(arrays[0]):
         return state
-    names = state.layout.names
+    names = state.contents.names
     return add_rows(
         state, [for_device(a, n, mask) for a, n in zip(arrays, names, strict=True)], mask
     )
@@ -105,9 +105,9 @@ def update(
 
 def merge(a: State, b: State) -> State:
     """The state of the rows of both, which come from equal calls of `init`."""
-    if a.layout != b.layout:
+    if a.contents != b.contents:
         raise ValueError("these states differ in their measure, names or widths, so cannot merge.")
-    return State(_merge(a.moments, b.moments), a.layout)
+    return State(_merge(a.moments, b.moments), a.contents)
 
 
 def finalize(state: State) -> Float[Array, "..."]:
@@ -115,12 +115,12 @@ def finalize(state: State) -> Float[Array, "..."]:
 
     They are NaN where `dcka` is, and where the projection keeps under 0.4% of a float32 Gram.
     """
-    return scores(state.moments, state.layout)[0]
+    return scores(state.moments, state.contents)[0]
 
 
 def check_streamable(measure: Measure) -> None:
     check_measure(measure)
-    if not isinstance(measure, CKA | DCKA) or measure.kernel != "linear" or measure.debiased:
+    if not measure.on_moments():
         raise ValueError(
             f"{measure} is not a function of second moments, so it cannot be streamed exactly. "
             "Use CKA() or DCKA() with the linear kernel and debiased=False, or sweep."
@@ -139,11 +139,12 @@ def _gather(
 
 
 def _read(request: Request, measure: Measure) -> tuple[dict[str, Checked], list[tuple[int, ...]]]:
-    """The distinct arrays by name, and each entry's group of their numbers."""
+    """The distinct arrays by name, and the positions of each entry's among them."""
     arrays: dict[str, Checked] = {}
     groups = []
     for entry in request.entries:
-        sources = [entry.inputs, entry.data] if measure.deconfounded else [entry.data]
+        confounders = entry.inputs.members or [entry.inputs]
+        sources = [*confounders, entry.data] if measure.deconfounded else [entry.data]
         for source in sources:
             if source.name not in arrays:
                 value = source.read()
@@ -164,19 +165,19 @@ def _as_batch(value: Data, name: str) -> Checked:
 
 
 def batch_arrays(
-    layout: Layout, xs: Data, ys: Data = None, inputs: Data = None, inputs_y: Data = None
+    contents: Contents, xs: Data, ys: Data = None, inputs: Data = None, inputs_y: Data = None
 ) -> list[Checked]:
-    """A batch's arrays in the layout's order, whatever order `jit` has put their names in."""
-    request = _gather(xs, ys, inputs, inputs_y, layout.measure, layout.grid.match)
-    arrays, _ = _read(request, layout.measure)
-    if differing := set(arrays) ^ set(layout.names):
+    """A batch's arrays in the contents's order, whatever order `jit` has put their names in."""
+    request = _gather(xs, ys, inputs, inputs_y, contents.measure, contents.grid.match)
+    arrays, _ = _read(request, contents.measure)
+    if differing := set(arrays) ^ set(contents.names):
         raise ValueError(
             f"this batch and the first differ in having {', '.join(sorted(differing))}."
         )
-    for name, expected in zip(layout.names, layout.widths, strict=True):
+    for name, expected in zip(contents.names, contents.widths, strict=True):
         if width(arrays[name]) != expected:
             raise ValueError(f"{name} has {width(arrays[name])} columns, but first had {expected}.")
-    return [arrays[name] for name in layout.names]
+    return [arrays[name] for name in contents.names]
 
 
 _merge = jax.jit(moments.merge)
@@ -186,5 +187,5 @@ _merge = jax.jit(moments.merge)
 def add_rows(state: State, arrays: list[Checked], mask: Mask) -> State:
     dtype = state.moments.rows.value.dtype
     matrices = [as_matrix(array).astype(dtype) for array in arrays]
-    batch = moments.summarize(matrices, state.layout.pairs(), mask)
-    return State(moments.merge(state.moments, batch), state.layout)
+    batch = moments.summarize(matrices, state.contents.pairs(), mask)
+    return State(moments.merge(state.moments, batch), state.contents)

@@ -1,7 +1,7 @@
 """Arrays that are read only when they are needed."""
 
 import hashlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,9 @@ import jax
 import numpy as np
 from numpy.lib import format as npy
 
-from jdsim.measures.arguments import Data, as_array
-from jdsim.measures.prepared import PreparedInputs
+from jdsim.core.arguments import Data, as_array
+from jdsim.core.confounders import Confounders
+from jdsim.core.prepared import PreparedInputs
 
 _HASHED_BYTES = 2**24
 
@@ -24,6 +25,8 @@ class Source:
     # The value itself, or a stand-in of its shape and dtype, unless only reading can tell.
     preview: Data = None
     is_opaque: bool = False
+    # The sources of the members, if the value is `Confounders`.
+    members: tuple["Source", ...] = ()
 
 
 class Archive(Mapping[Hashable, Data]):
@@ -51,9 +54,19 @@ def in_memory(name: str, value: Data) -> Source:
     return Source(name, lambda: value, value)
 
 
-def identity(source: Source) -> int:
-    """Equal for sources that are one array in memory."""
-    return id(source if source.is_opaque else source.preview)
+def together(name: str, members: Sequence[Source]) -> Source:
+    """The source of `Confounders`."""
+    is_opaque = any(member.is_opaque for member in members)
+    preview = None if is_opaque else Confounders(*(member.preview for member in members))
+    flat = tuple(one for member in members for one in member.members or [member])
+    return Source(name, lambda: Confounders(*(m.read() for m in flat)), preview, is_opaque, flat)
+
+
+def handle(source: Source) -> Any:
+    """What stands for the value in memory, so that `identity` can tell a shared confounder."""
+    if source.members:
+        return Confounders(*map(handle, source.members))
+    return source if source.is_opaque else source.preview
 
 
 def npz_preview(file: np.lib.npyio.NpzFile, key: Hashable) -> np.ndarray:
@@ -141,6 +154,8 @@ def _shape_only(value: Data, name: str) -> np.ndarray:
 
 def digest(value: Data) -> str:
     """SHA-256 of the shape, the dtype and every byte, read a few rows at a time."""
+    if isinstance(value, Confounders):
+        return " ".join(["members", *map(digest, value.members)])
     hasher = hashlib.sha256()
     arrays = jax.tree.leaves(value) if isinstance(value, PreparedInputs) else [value]
     for array in map(np.atleast_1d, arrays):

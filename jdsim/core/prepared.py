@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-from jaxtyping import Array, Float
 
-from jdsim.linalg.forms import Form
+from jdsim.core.arguments import Checked
+from jdsim.core.confounders import Confounders
 from jdsim.linalg.normalize import Flag, Mask
-from jdsim.measures.arguments import Checked
 
 
 @jax.tree_util.register_dataclass
@@ -20,9 +19,10 @@ class Prepared:
     Every array in it is finite, so that a bad layer cannot reach another's gradient.
     """
 
-    form: Form
-    # 1 / ‖form‖, or 0 where the score is undefined.
-    weight: Float[Array, ""]
+    # What the measure's `embed` made of it.
+    value: Any
+    # False where the score is NaN.
+    defined: Flag
     # False if the data held NaN or inf.
     finite: Flag
     rows: int = field(metadata={"static": True})
@@ -38,10 +38,11 @@ class PreparedInputs:
     content: Any
     finite: Flag
     mask: Mask
-    # Rows and flattened columns of the data it came from.
+    # The rows of the data it came from, and the flattened columns of all its members.
     shape: tuple[int, ...] = field(metadata={"static": True})
     # Equal for measures that prepare inputs in the same way.
     kind: Hashable = field(metadata={"static": True})
 
 
-Confounder = Checked | PreparedInputs | None
+# A confounder once it has been checked.
+Inputs = Checked | Confounders | PreparedInputs | None

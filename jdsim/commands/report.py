@@ -9,10 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from jdsim.measures.base import Measure
+from jdsim.core.measure import Measure
+from jdsim.core.options import name_of
 from jdsim.stats.diagnostics import Diagnosis
 from jdsim.stats.intervals import sweep_intervals
-from jdsim.sweeps.atomic import replacing
+from jdsim.storage.atomic import replacing
 
 _UNLIMITED_WIDTH = 10**6
 
@@ -21,7 +22,7 @@ def columns(scores: xarray.DataArray, measure: Measure, level: float) -> list[xa
     """The scores of all rows and, where there are resamples, the ends of their intervals."""
     if "resample" not in scores.dims:
         return [scores]
-    intervals = sweep_intervals(scores, level=level).clip(measure._lowest_score, 1)
+    intervals = sweep_intervals(scores, level=level).clip(*measure.score_range)
     whole = scores.isel(resample=0, drop=True)
     return [whole] + [
         intervals[end].astype(whole.dtype).rename(f"{whole.name}_{end}").assign_attrs(level=level)
@@ -59,7 +60,7 @@ def print_diagnoses(diagnoses: list[tuple[str, Measure, Diagnosis]]) -> None:
         degree = "nan" if np.isnan(d.bic).any() else str(1 + np.argmin(d.bic))
         fit = (f"{value:.4f}" for value in (d.alpha, d.r2, d.polynomial_r2[-1]))
         rest = (f"{value:.4f}" for value in (d.kept, d.dropped_mass, d.durbin_watson))
-        table.add_row(_printable(name), type(measure).__name__, *fit, degree, *rest)
+        table.add_row(_printable(name), name_of(measure), *fit, degree, *rest)
     console = _console()
     console.width = _UNLIMITED_WIDTH
     console.print(table)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Shaped
 from numpy.lib import format as npy
 
-from jdsim.measures.arguments import Data
+from jdsim.core.arguments import Data
 
 INDEX = "jdsim-layers.json"
 FORMAT = 1

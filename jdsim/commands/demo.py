@@ -16,7 +16,7 @@ from rich.table import Table
 from sklearn.datasets import load_digits
 
 from jdsim import CKA, DCKA, DRSA, RSA, baseline, capture, pairwise
-from jdsim.report import save_picture
+from jdsim.commands.report import save_picture
 
 NETWORKS = 3  # trained, and as many random
 DEPTH = 4

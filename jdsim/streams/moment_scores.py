@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from jdsim.core import steps
+from jdsim.core.confounders import Confounders
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import Prepared
 from jdsim.linalg import moments
 from jdsim.linalg.decompose import ridged_root, solve_triangular
 from jdsim.linalg.guards import NOISE_ROUNDINGS, eps
 from jdsim.linalg.products import matmul
-from jdsim.measures import steps
-from jdsim.measures.base import Measure
 from jdsim.measures.cka import CKA
-from jdsim.measures.dcka import DCKA
-from jdsim.measures.prepared import Prepared
-from jdsim.sweeps.grid import Grid
+from jdsim.storage.grid import Grid
 
 
-class Layout(NamedTuple):
-    """What a state keeps. Arrays are numbered, and an entry is a group: its inputs and itself."""
+class Contents(NamedTuple):
+    """What a state keeps. A group is the positions of an entry's confounders, then its own."""
 
     measure: Measure
     grid: Grid
@@ -48,52 +48,54 @@ class _Summary(NamedTuple):
 
 
 def scores(
-    summed: moments.Moments, layout: Layout
+    summed: moments.Moments, contents: Contents
 ) -> tuple[Float[Array, "..."], dict[str, Bool[Array, ""]]]:
     """The scores, and for each entry whether it is defined."""
-    measure = layout.measure
-    if isinstance(measure, DCKA):
-        measure = dataclasses.replace(measure, method="lowrank")
-    enough = summed.rows.total() >= measure._min_rows
+    measure = contents.measure.on_moments()
+    assert measure is not None
+    enough = summed.rows.total() >= measure.min_rows
     summaries = {
         group: _summarize(
             measure,
-            layout.widths[group[-1]],
+            tuple(contents.widths[i] for i in group),
             moments.block(summed, group, group),
             enough & moments.is_finite(summed, group),
         )
-        for group in dict.fromkeys(layout.x_groups + layout.y_groups)
+        for group in dict.fromkeys(contents.x_groups + contents.y_groups)
     }
-    (rows, columns), index = layout.grid.cells()
-    couples = [(layout.x_groups[i], layout.y_groups[j]) for i, j in zip(rows, columns, strict=True)]
+    (rows, columns), index = contents.grid.cells()
+    couples = [
+        (contents.x_groups[i], contents.y_groups[j]) for i, j in zip(rows, columns, strict=True)
+    ]
     computed = {
         (a, b): _compare(measure, summaries[a], summaries[b], moments.block(summed, a, b))
         for a, b in dict.fromkeys(tuple(sorted(couple)) for couple in couples)
     }
     values = jnp.stack([computed[min(couple), max(couple)] for couple in couples])
-    table = jnp.full(layout.grid.shape(), jnp.nan, values.dtype).at[index].set(values)
-    return table, {layout.names[group[-1]]: s.prepared.weight > 0 for group, s in summaries.items()}
+    table = jnp.full(contents.grid.shape(), jnp.nan, values.dtype).at[index].set(values)
+    return table, {contents.names[group[-1]]: s.prepared.defined for group, s in summaries.items()}
 
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _summarize(
-    measure: Measure, p: int, joint: Float[Array, "m m"], usable: Bool[Array, ""]
+    measure: Measure, widths: tuple[int, ...], joint: Float[Array, "m m"], usable: Bool[Array, ""]
 ) -> _Summary:
     joint = jnp.where(usable, joint, 0)
     root = ridged_root(joint)
     half = jnp.where(jnp.diagonal(joint) > 0, root.T, 0)
     # With their negatives the rows have mean zero, so centring leaves them as they are.
-    z, x = jnp.split(jnp.vstack([half, -half]), [len(joint) - p], axis=1)
-    prepared = steps.prepare(measure, x, z if measure.deconfounded else None, None)
+    *members, x = jnp.split(jnp.vstack([half, -half]), np.cumsum(widths[:-1]), axis=1)
+    inputs = Confounders(*members) if members[1:] else members[0] if members else None
+    prepared = steps.prepare(measure, x, inputs, None)
     if measure.deconfounded:
-        # Moments hold squares, so their rounding leaves its root of a residual that should be 0.
-        plain = steps.prepare(CKA(), x, None, None)
-        resolved = plain.weight**2 > NOISE_ROUNDINGS * eps(joint) * prepared.weight**2
-        prepared = dataclasses.replace(prepared, weight=jnp.where(resolved, prepared.weight, 0))
+        # Moments are sums of squares, so a residual that should be 0 comes out near sqrt(eps).
+        plain = steps.prepare(CKA(), x, None, None).value
+        resolved = plain.weight**2 > NOISE_ROUNDINGS * eps(joint) * prepared.value.weight**2
+        prepared = dataclasses.replace(prepared, defined=prepared.defined & resolved)
     return _Summary(root, prepared)
 
 
-@steps.compiled
+@steps.step
 def _compare(
     measure: Measure, a: _Summary, b: _Summary, cross: Float[Array, "ma mb"]
 ) -> Float[Array, ""]:
@@ -106,5 +108,5 @@ def _compare(
         half = solve_triangular(a.root, matmul(cross, coefficients), lower=True)
         return jnp.vstack([half, -half])
 
-    carried = dataclasses.replace(b.prepared, form=jax.tree.map(carry, b.prepared.form))
-    return steps.compare(measure, a.prepared, carried)
+    carried = b.prepared.value._replace(form=jax.tree.map(carry, b.prepared.value.form))
+    return steps.compare(measure, a.prepared, dataclasses.replace(b.prepared, value=carried))

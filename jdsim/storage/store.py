@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import Int
 
-from jdsim.measures.base import Measure
-from jdsim.sweeps.atomic import replacing
-from jdsim.sweeps.grid import Grid, Label, options
-from jdsim.sweeps.table import Table
+from jdsim.core.measure import Measure
+from jdsim.core.options import options, unkeyed_option
+from jdsim.storage.atomic import replacing
+from jdsim.storage.grid import Grid, Label
+from jdsim.storage.table import Table
 
 if TYPE_CHECKING:
     import xarray
@@ -98,10 +99,12 @@ def folder_of_half(folder: str | os.PathLike, rows: Int[np.ndarray, " half"]) ->
 
 
 def check_storable(measure: Measure, grid: Grid) -> None:
-    if any(map(callable, vars(measure).values())):
+    if (option := unkeyed_option(measure)) is not None:
+        what = "kernel function" if callable(option) else type(option).__name__
         raise ValueError(
-            "a store cannot tell one kernel function from another, and might return stale "
-            "scores. Pass the Grams with kernel='precomputed', or leave store out."
+            f"a store cannot tell one {what} from another, and might return stale scores. Use "
+            "options that are numbers, text, None or tuples, as with kernel='precomputed', or "
+            "leave store out."
         )
     for label in grid.x + grid.y:
         _plain(label)

@@ -6,9 +6,20 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+_AS_Y = " as y"
+
+
+def as_y(key: str, *, symmetric: bool) -> str:
+    """The key of a representation on the side of y. An asymmetric measure has one for each side."""
+    return key if symmetric else key + _AS_Y
+
+
+def without_side(key: str) -> str:
+    return key.removesuffix(_AS_Y)
+
 
 class Table:
-    """Every measure is symmetric, so a score fills its cell and that cell's mirror image."""
+    """A score fills its cell, and also its mirror image where both keys are on both sides."""
 
     def __init__(self, x_keys: Sequence[str], y_keys: Sequence[str]) -> None:
         self._x_keys, self._y_keys = x_keys, y_keys
@@ -38,10 +49,10 @@ class Table:
         return missing
 
     def unfinished(self) -> set[str]:
-        """The keys that some missing cell needs."""
+        """The representations that some missing cell needs."""
         missing = self._wanted & ~self._known
         rows = {key for key, i in self._rows.items() if missing[i].any()}
-        return rows | {key for key, j in self._columns.items() if missing[:, j].any()}
+        return rows | {without_side(key) for key, j in self._columns.items() if missing[:, j].any()}
 
     def absorb(self, record: dict[str, Any]) -> None:
         """Take in a record of scores, in which null is NaN."""
@@ -73,4 +84,5 @@ def record(
         [i, j, None if np.isnan(scores[i, j]) else float(scores[i, j])]
         for i, j in np.argwhere(computed).tolist()
     ]
-    return {"x": list(x), "y": list(y), "cells": cells, "undefined": sorted(undefined & {*x, *y})}
+    here = undefined & {*map(without_side, [*x, *y])}
+    return {"x": list(x), "y": list(y), "cells": cells, "undefined": sorted(here)}

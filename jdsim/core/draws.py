@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from jdsim.measures.arguments import check_count
-from jdsim.measures.prepared import PreparedInputs
+from jdsim.core.arguments import check_count
+from jdsim.core.prepared import PreparedInputs
 
 _MIN_RESAMPLES = 10
 # Halves of fewer rows score high whatever they hold.

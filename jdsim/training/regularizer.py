@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim.core import checks, steps
+from jdsim.core.arguments import Data, as_array
+from jdsim.core.checks import check_measure
+from jdsim.core.confounders import once_each
+from jdsim.core.measure import Measure
 from jdsim.linalg.sharding import AxisName
-from jdsim.measures import checks, steps
-from jdsim.measures.arguments import Data, as_array
-from jdsim.measures.base import Measure, check_measure
 from jdsim.measures.dcka import DCKA
-from jdsim.measures.loss import distance_to_target, whole_batch
+from jdsim.training.loss import check_target, distance_to_target, whole_batch
 
 PerPair = Data | Sequence[Data] | Mapping[Hashable, Data]
 
@@ -53,8 +55,8 @@ def dcka_regularizer(
         pairs: Names that both sides have, `(student name, reference name)` tuples, or a mapping
             from the one to the other. By default, every name in `student`. These key the scores.
         weights, target: One number for all pairs, or a list or mapping with one for each. The
-            confounders may be given so too.
-        measure: `DCKA()` with its options, or another measure that has gradients.
+            confounders may be given so too, as a `baseline` is.
+        measure: Any measure that has a gradient.
         mask: Which rows count, as in a padded last batch.
         axis_name: The mesh axis that the rows are split over, inside `shard_map`.
 
@@ -68,10 +70,13 @@ def dcka_regularizer(
     check_measure(measure)
     names = _pair_names(student, pairs)
     keys = list(names)
-    own = _per_pair("inputs", inputs, keys)
-    theirs = own if inputs_y is None else _per_pair("inputs_y", inputs_y, keys)
+    targets, factors = _per_pair("target", target, keys), _per_pair("weights", weights, keys)
+    for _, one in targets.values():
+        check_target(measure, one)
+    own = _confounders("inputs", inputs, keys)
+    theirs = own if inputs_y is None else _confounders("inputs_y", inputs_y, keys)
     given = [
-        checks.Side(f"{side}[{name!r}]", _layer(side, layers, name), *confounder)
+        checks.Operand(f"{side}[{name!r}]", _layer(side, layers, name), *confounder)
         for key, (ours, other) in names.items()
         for side, layers, name, confounder in (
             ("student", student, ours, own[key]),
@@ -80,18 +85,19 @@ def dcka_regularizer(
     ]
     mask, *arrays = whole_batch(axis_name, mask, *(a for s in given for a in (s.data, s.inputs)))
     whole = zip(given, arrays[::2], arrays[1::2], strict=True)
-    sides, mask = checks.sides(measure, [s._replace(data=x, inputs=z) for s, x, z in whole], mask)
-    distinct = {side.inputs_name: side.inputs for side in sides}
-    confounders = {name: steps.prepare_inputs(measure, z, mask) for name, z in distinct.items()}
+    given = [operand._replace(data=x, inputs=z) for operand, x, z in whole]
+    ready, mask = checks.operands(measure, given, mask)
+    prepared = once_each(
+        lambda z: steps.prepare_inputs(measure, z, mask), (o.inputs for o in ready)
+    )
+    sides = [(operand.data, z) for operand, z in zip(ready, prepared, strict=True)]
 
-    targets, factors = _per_pair("target", target, keys), _per_pair("weights", weights, keys)
     terms, scores = [], OrderedDict()
-    for key, x, y in zip(keys, sides[::2], sides[1::2], strict=True):
-        a = steps.prepare(measure, x.data, confounders[x.inputs_name], mask)
-        frozen = jax.lax.stop_gradient((y.data, confounders[y.inputs_name]))
-        b = steps.prepare(measure, *frozen, mask)
+    for key, ours, other in zip(keys, sides[::2], sides[1::2], strict=True):
+        a = steps.prepare(measure, *ours, mask)
+        b = steps.prepare(measure, *jax.lax.stop_gradient(other), mask)
         scores[key] = steps.compare(measure, a, b)
-        loss = distance_to_target(measure, scores[key], a.finite & b.finite, targets[key][1])
+        loss = distance_to_target(scores[key], a.finite & b.finite, targets[key][1])
         terms.append(_as_weight(*factors[key]) * loss)
     return jnp.stack(terms).sum(), scores
 
@@ -135,6 +141,10 @@ def _per_pair(name: str, value: PerPair, keys: list) -> dict[Hashable, tuple[str
         raise ValueError(f"{name} has {given}, but needs one value, or one for each of {keys}.")
     values = [value[key] for key in keys] if isinstance(value, Mapping) else value
     return {key: (f"{name}[{key!r}]", one) for key, one in zip(keys, values, strict=True)}
+
+
+def _confounders(name: str, inputs: PerPair, keys: list) -> dict[Hashable, tuple[str, Data]]:
+    return dict(zip(keys, checks.for_each(inputs, name, "pairs", keys), strict=True))
 
 
 def _as_weight(name: str, value: Data) -> Data:

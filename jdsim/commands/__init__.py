@@ -1,0 +1,1 @@
+"""What the `jdsim` command does. `cli.py` holds only its flags."""

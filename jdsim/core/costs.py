@@ -1,0 +1,81 @@
+"""The memory that a measure needs, from shapes alone. `max_bytes` and `memory` both read it."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import psutil
+from jax.extend.core import jaxprs_in_params
+
+from jdsim.core.arguments import check_fits, check_indexable
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
+}
+# Beside its work, a dense measure holds its result and two matrices on their way to the device.
+_DENSE_HELD = 3
+# How many arrays as large as its largest a program is taken to hold at once.
+_LARGEST_HELD = 4
+
+
+class Cost(NamedTuple):
+    """The numbers held at the peak of preparing one representation, or of comparing two."""
+
+    # In arrays that grow faster than the data: n×n, or as wide as the data on both axes.
+    square: float
+    # How many arrays of the data's own size there are.
+    copies: float = 4
+    # Whether some array is n×n.
+    is_dense: bool = True
+    # Whether pairs of rows are counted, which is done in 32 bits.
+    counts_pairs: bool = False
+    # What an error suggests in its place.
+    instead: str = "a sample of the rows, or linear CKA or dCKA"
+
+    def total(self, n: int, columns: float) -> float:
+        """All the numbers, when that many columns of data are on the device."""
+        return self.square + self.is_dense * _DENSE_HELD * n * n + self.copies * n * columns
+
+    def check(self, what: str, n: int, itemsize: int, max_bytes: float) -> None:
+        """Refuse work whose square arrays would pass `max_bytes`."""
+        check_fits(what, n, self.square * itemsize, max_bytes, self.instead)
+        if self.counts_pairs:
+            check_indexable(what, n)
+
+
+def traced_cost(function: Callable, n: int, p: int) -> Cost:
+    """The cost of a function of n×p data, from the largest array in its program."""
+    jaxpr = jax.make_jaxpr(function)(jax.ShapeDtypeStruct((n, p), "float32"))
+    largest = max(_sizes(jaxpr), default=0)
+    square = _LARGEST_HELD * (largest if largest > n * p else min(n, p) ** 2)
+    instead = "a sample of the rows, or pooled layers"
+    return Cost(square, copies=8, is_dense=largest >= n * n, instead=instead)
+
+
+def _sizes(jaxpr: Any) -> Iterator[int]:
+    for equation in jaxpr.eqns:
+        # The compiler never stores a comparison that is summed at once.
+        stored = (
+            v.aval for v in equation.outvars if str(getattr(v.aval, "dtype", "bool")) != "bool"
+        )
+        yield from (math.prod(array.shape) for array in stored)
+        for inner in jaxprs_in_params(equation.params):
+            yield from _sizes(inner)
+
+
+def parse_memory(memory: float | str | None, devices: list[jax.Device]) -> float:
+    """The budget of each device, in bytes."""
+    if memory is None:
+        statistics = devices[0].memory_stats() or {}
+        if limit := statistics.get("bytes_limit"):
+            return 0.9 * (limit - statistics.get("bytes_in_use", 0))
+        # CPU devices share the host's memory, also with the caller's arrays.
+        return psutil.virtual_memory().total / 2 / len(devices)
+    match = re.fullmatch(r"\s*(\d[\d.]*(?:e\+?\d+)?|inf)\s*([a-z]*)\s*", str(memory).lower())
+    if not match or match[2] not in _UNITS or not float(match[1]) > 0:
+        raise ValueError(f"memory={memory!r} is not a size. Pass bytes, or text such as '8GiB'.")
+    return min(float(match[1]) * _UNITS[match[2]], 2.0**62)

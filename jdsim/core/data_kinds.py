@@ -1,0 +1,99 @@
+"""What a measure reads: features, Grams or distances. The kind says how to clean and take rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jdsim.linalg.centering import double_center
+from jdsim.linalg.column_sums import ColumnSum, sum_gram, sum_squared_distances
+from jdsim.linalg.guards import above_noise
+from jdsim.linalg.normalize import Flag, Mask, keep_pairs, keep_rows, zero_unless_finite
+from jdsim.linalg.products import dot
+
+Indices = Int[Array | np.ndarray, " rows"]
+
+
+@dataclass(frozen=True)
+class Features:
+    """One row per example, and a measure that needs all the columns at once."""
+
+    # Whether the columns are the examples too.
+    is_square: ClassVar[bool] = False
+    # Whether an n×n `ColumnSum`, added up a block of columns at a time, can stand in for the data.
+    is_summable: ClassVar[bool] = False
+
+    def clean(self, x: Float[Array, "n p"], mask: Mask) -> tuple[Float[Array, "n p"], Flag]:
+        """`x` with zeros for its masked rows, or for all if one is not finite, and that flag."""
+        return zero_unless_finite((keep_pairs if self.is_square else keep_rows)(x, mask))
+
+    def take_rows(self, x: Any, rows: Indices) -> Any:
+        """The data of those examples alone, from an array or a `ColumnSum`."""
+        if isinstance(x, ColumnSum):
+            return replace(x, matrix=x.matrix[rows][:, rows])
+        return x[rows[:, None], rows] if self.is_square else x[rows]
+
+    def sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+        raise TypeError("this measure needs all columns at once.")
+
+    def becomes_square(self, n: int, p: int) -> bool:
+        """Whether the measure would turn data of this shape into its n×n sum in any case."""
+        return False
+
+
+@dataclass(frozen=True)
+class LinearFeatures(Features):
+    """Features of which only the centred linear Gram matters."""
+
+    is_summable = True
+
+    def clean(self, x: Float[Array, "n p"], mask: Mask) -> tuple[Float[Array, "n p"], Flag]:
+        # Centring cleans too, which saves a copy of the data.
+        return x, True
+
+    def take_rows(self, x: Any, rows: Indices) -> Any:
+        taken = super().take_rows(x, rows)
+        if not isinstance(taken, ColumnSum):
+            return taken
+        # Fewer rows have another mean. If they are all equal, centring leaves only rounding.
+        centered = double_center(taken.matrix)
+        usable = above_noise(dot(centered, centered), dot(taken.matrix, taken.matrix))
+        return replace(taken, matrix=jnp.where(usable, centered, 0))
+
+    def sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+        return sum_gram(block, mask)
+
+    def becomes_square(self, n: int, p: int) -> bool:
+        return p >= n
+
+
+@dataclass(frozen=True)
+class EuclideanFeatures(Features):
+    """Features of which only the Euclidean distances between rows matter."""
+
+    is_summable = True
+
+    def sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+        return sum_squared_distances(block, mask)
+
+    def becomes_square(self, n: int, p: int) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Grams(Features):
+    """Precomputed n×n Gram matrices."""
+
+    is_square = True
+
+
+@dataclass(frozen=True)
+class Distances(Features):
+    """Precomputed n×n distances, of which only the strict upper triangle is read."""
+
+    is_square = True
+
+    def take_rows(self, x: Any, rows: Indices) -> Any:
+        return x[rows[:, None].clip(max=rows), rows[:, None].clip(min=rows)]

@@ -1,0 +1,124 @@
+"""A measure as plain values: for the `attrs` of a result, and for the keys of a store."""
+
+import hashlib
+import json
+import numbers
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from jdsim.core.protocol import Protocol, scoring_options
+from jdsim.core.version import __version__
+
+Attributes = dict[str, str | float | int]
+
+# What `attributes` itself records, and an option must not overwrite.
+_RESERVED = {"measure", "implementation", "n", "jdsim_version"}
+
+
+def name_of(measure: Protocol) -> str:
+    """Its class's name, with the measure that it wraps: `Deconfounded(Procrustes)`."""
+    inner = scoring_options(measure).get("measure")
+    return type(measure).__name__ + (f"({name_of(inner)})" if isinstance(inner, Protocol) else "")
+
+
+def options(measure: Protocol) -> Attributes:
+    """All that decides a measure's scores, in types that netCDF holds.
+
+    Stores hash this. So a new option of a released measure must be left out at its default.
+    """
+    described: Attributes = {"measure": name_of(measure)}
+    if not _is_ours(type(measure)):
+        described["implementation"] = _implementation(type(measure))
+    for name, value in scoring_options(measure).items():
+        plain = _plain(value)
+        text_or_number = plain if isinstance(plain, str | int | float) else json.dumps(plain)
+        described[f"option_{name}" if name in _RESERVED else name] = text_or_number
+    return described
+
+
+def attributes(measure: Protocol, n: int) -> Attributes:
+    return options(measure) | {"n": n, "jdsim_version": __version__}
+
+
+def unkeyed_option(value: Any) -> Any:
+    """An option, such as a function, whose description would not tell it from another, or None."""
+    if isinstance(value, Protocol):
+        value = tuple(scoring_options(value).values())
+    if isinstance(value, tuple):
+        return next((found for v in value if (found := unkeyed_option(v)) is not None), None)
+    return None if isinstance(value, str | numbers.Real | np.bool_ | None) else value
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Protocol):
+        return options(value)
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    if isinstance(value, bool | np.bool_):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if float(value) == value else str(value)
+    if isinstance(value, str | None):
+        return value
+    return getattr(value, "__name__", "function" if callable(value) else repr(value))
+
+
+def _is_ours(thing: Any) -> bool:
+    return getattr(thing, "__module__", "").partition(".")[0] == "jdsim"
+
+
+def _implementation(kind: type) -> str:
+    """A user's class by its full name and its code: a notebook redefines classes under one name."""
+    bases = [base for base in kind.__mro__[:-1] if not _is_ours(base)]
+    parts = [part for base in bases for part in _content(base, base.__module__, set())]
+    checksum = hashlib.sha256("\n".join(parts).encode()).hexdigest()
+    return f"{kind.__module__}.{kind.__qualname__} {checksum[:16]}"
+
+
+def _content(value: Any, module: str, seen: set[int]) -> Iterator[str]:
+    """Text that changes with a value, and with the code of `module` that it leads to."""
+    inside: list = []
+    if isinstance(value, type | types.FunctionType):
+        yield value.__qualname__
+        is_followed = value.__module__ == module and id(value) not in seen
+        seen.add(id(value))
+        inside = _parts(value) if is_followed else []
+    elif isinstance(value, types.CodeType):
+        yield value.co_code.hex()
+        inside = [value.co_names, value.co_consts]
+    elif isinstance(value, np.ndarray | jax.Array):
+        is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+        array = np.asarray(jax.random.key_data(value) if is_key else value)
+        yield hashlib.sha256(array.tobytes()).hexdigest()
+    elif isinstance(value, str | bytes | numbers.Number | None):
+        yield repr(value)
+    elif isinstance(value, frozenset):
+        yield repr(sorted(map(repr, value)))
+    elif isinstance(value, tuple):
+        inside = list(value)
+    else:
+        # Decorators and partial functions keep what they wrap under one of these names.
+        names = "__wrapped__", "fget", "func"
+        inside = [getattr(value, name) for name in names if hasattr(type(value), name)]
+        inside += [v for k, v in getattr(value, "__dict__", {}).items() if k == "__wrapped__"]
+    for part in inside:
+        yield from _content(part, module, seen)
+
+
+def _parts(value: type | types.FunctionType) -> list:
+    if isinstance(value, type):
+        return sorted(item for item in vars(value).items() if not item[0].startswith("__"))
+    code = value.__code__
+    used = [value.__globals__[name] for name in _names(code) if name in value.__globals__]
+    return [code, value.__defaults__, *(c.cell_contents for c in value.__closure__ or ()), *used]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)

@@ -1,0 +1,195 @@
+"""What a measure provides: `embed` and `score`, and hooks whose defaults are built on those two.
+
+The rest of jdsim knows a measure only through this class. `Measure` adds the ways to call one.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, check_positive
+from jdsim.core.costs import Cost, traced_cost
+from jdsim.core.data_kinds import Features, Indices
+from jdsim.linalg.column_sums import Rows
+from jdsim.linalg.normalize import Flag, Mask, spread
+from jdsim.linalg.regression import Regression
+from jdsim.linalg.stacks import cell_table
+
+Permuter = Callable[[Indices], Any]
+
+# A subclass that rewrites one of the two methods cannot keep what its parent built on it.
+_BUILT_ON = {
+    "embed": (
+        *("embed_rows", "data_kind", "mask_obstacle", "estimate_cost", "permuter"),
+        *("on_split_rows", "on_moments", "zero_columns_are_free"),
+    ),
+    "score": ("score_table", "symmetric", "score_range", "on_moments", "zero_columns_are_free"),
+}
+
+
+def cost_option(default: Any) -> Any:
+    """A field that changes the cost and never a score, and so is no part of a store's keys."""
+    return field(default=default, metadata={"cost": True})
+
+
+def scoring_options(measure: "Protocol") -> dict[str, Any]:
+    """The options that decide a measure's scores."""
+    return {f.name: getattr(measure, f.name) for f in fields(measure) if "cost" not in f.metadata}
+
+
+class Embedded(NamedTuple):
+    """What `embed_rows` returns. `value` is finite even where the score is not `defined`."""
+
+    value: Any
+    defined: Flag
+    finite: Flag = True
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Protocol:
+    max_bytes: float = cost_option(DEFAULT_MAX_BYTES)
+
+    symmetric: ClassVar[bool] = False
+    deconfounded: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for method in _BUILT_ON.keys() & vars(cls).keys():
+            for hook in set(_BUILT_ON[method]) - vars(cls).keys():
+                setattr(cls, hook, vars(Protocol)[hook])
+        if cls.deconfounded and cls.embed_rows is Protocol.embed_rows:
+            raise TypeError(
+                f"{cls.__name__} rewrites embed, which never sees the confounder. Extend Measure, "
+                f"and use Deconfounded({cls.__name__}())."
+            )
+
+    def __post_init__(self) -> None:
+        check_positive("max_bytes", self.max_bytes)
+        kind = type(self)
+        can_embed = kind.embed is not Protocol.embed or kind.embed_rows is not Protocol.embed_rows
+        if not can_embed or kind.score is Protocol.score:
+            raise TypeError(f"{kind.__name__} must define embed(self, x) and score(self, a, b).")
+
+    def __repr__(self) -> str:
+        changed = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        options = ", ".join(f"{name}={getattr(self, name)!r}" for name in changed)
+        return f"{type(self).__name__}({options})"
+
+    def embed(self, x: Float[Array, "n p"]) -> Any:
+        """All the work that depends on one representation alone, as any pytree of arrays.
+
+        `x` is finite and not constant. It is as the user gave it: neither centred nor scaled.
+        """
+        if self.deconfounded:
+            raise TypeError(f"{self} needs a confounder. Call prepare(x, inputs).")
+        # jdsim's own measures write `embed_rows`, which a subclass may have dropped.
+        owner = next(k for k in type(self).__mro__ if _writes(k, "embed_rows"))
+        return vars(owner)["embed_rows"](self, x, None, None).value
+
+    def score(self, a: Any, b: Any) -> Float[Array, ""]:
+        """The score of two embeddings: `a` is x's, and `b` is y's."""
+        raise NotImplementedError
+
+    # What a measure accepts.
+
+    @property
+    def min_rows(self) -> int:
+        """Fewer rows than this are an error."""
+        return 3
+
+    @property
+    def score_range(self) -> tuple[float, float]:
+        """The lowest and the highest possible score, to which intervals are cut."""
+        return -math.inf, math.inf
+
+    @property
+    def data_kind(self) -> Features:
+        return Features()
+
+    @property
+    def mask_obstacle(self) -> str | None:
+        """Why the measure takes no mask, or None if it takes one."""
+        return f"{type(self).__name__} takes no mask"
+
+    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
+        """For a layer of p columns and confounders of p0 in all, which is 0 if there are none."""
+        return _cost_of_program(self, n, p)
+
+    # Embedding, with all that jdsim knows about the data.
+
+    def embed_rows(self, x: Rows, confounder: Any, mask: Mask) -> Embedded:
+        """Embed what `data_kind` has cleaned. Here it guards `embed` against data with no score."""
+        assert isinstance(x, jax.Array)
+        varies = spread(x) > 0
+        # Harmless rows in place of constant ones keep NaN out of other layers' gradients.
+        harmless = jnp.sin(jnp.arange(x.size, dtype=x.dtype) ** 2).reshape(x.shape)
+        value = jax.tree.map(jnp.asarray, self.embed(jnp.where(varies, x, harmless)))
+        has_nan = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(value)]
+        defined = varies & ~jnp.array(has_nan, bool).any()
+        value = jax.tree.map(lambda leaf: jnp.where(defined, leaf, jnp.zeros_like(leaf)), value)
+        return Embedded(value, defined)
+
+    def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[Any, Flag]:
+        """From cleaned rows, or `Confounders` of them, to what `embed_rows` takes, if usable."""
+        raise TypeError(f"{self} takes no confounder.")
+
+    def fit_regression(self, x: Rows, confounder: Any) -> Regression:
+        """The regression inside `embed_rows`, laid open for `diagnose`."""
+        raise TypeError(f"{self} takes no confounder.")
+
+    @property
+    def prepared_kind(self) -> Hashable:
+        """Equal for measures whose prepared values can be compared with each other."""
+        options = scoring_options(self).values()
+        kinds = tuple(o.prepared_kind if isinstance(o, Protocol) else o for o in options)
+        return type(self), kinds
+
+    @property
+    def inputs_kind(self) -> Hashable:
+        """Equal for measures that can use each other's prepared confounders."""
+        return self.prepared_kind
+
+    # Fast paths.
+
+    def score_table(self, a: Any, b: Any, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
+        """`score` of M stacked embeddings against N. Cells not `wanted` may hold anything."""
+        return cell_table(self.score, a, b, wanted)
+
+    def permuter(self, value: Any, n: int) -> Permuter | None:
+        """A short cut from an embedding to that of the same rows in another order.
+
+        A deconfounded measure has none: the confounder would be reordered with the rows.
+        """
+        return None
+
+    def on_split_rows(self) -> Self | None:
+        """The measure on a route whose n×n matrices devices can share by rows, if it has one."""
+        return None
+
+    def on_moments(self) -> Self | None:
+        """The measure on a route that keeps factors, if second moments decide its scores."""
+        return None
+
+    @property
+    def zero_columns_are_free(self) -> bool:
+        """Whether zero columns added to a layer, or to its embedding's matrices, change nothing."""
+        return False
+
+
+def _writes(kind: type, name: str) -> bool:
+    return vars(kind).get(name, vars(Protocol)[name]) is not vars(Protocol)[name]
+
+
+@functools.lru_cache(maxsize=256)
+def _cost_of_program(measure: Protocol, n: int, p: int) -> Cost:
+    def with_itself(x: Float[Array, "n p"]) -> Float[Array, ""]:
+        value = measure.embed_rows(x, None, None).value
+        return measure.score(value, value)
+
+    return traced_cost(with_itself, n, p)

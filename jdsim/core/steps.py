@@ -1,0 +1,130 @@
+"""The compiled steps that every entry point is made of. Their arguments are already checked."""
+
+from collections.abc import Callable
+from functools import partial, wraps
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jdsim.core.arguments import Checked, as_matrix, width
+from jdsim.core.confounders import Confounders, members_of
+from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
+from jdsim.core.protocol import Protocol
+from jdsim.linalg.column_sums import ColumnSum, Rows
+from jdsim.linalg.normalize import Flag, Mask
+from jdsim.linalg.sharding import on_automatic_axes
+from jdsim.linalg.stacks import map_stack
+
+
+def step(function: Callable) -> Any:
+    """`jit` for a function whose first argument is the measure."""
+
+    @wraps(function)
+    def sharded(measure: Protocol, *args: Any) -> Any:
+        return on_automatic_axes(partial(function, measure), *args)
+
+    return jax.jit(sharded, static_argnums=0)
+
+
+def clean(measure: Protocol, x: Checked | ColumnSum, mask: Mask) -> tuple[Rows, Flag]:
+    """The rows as the measure's hooks take them, and whether they were finite."""
+    if isinstance(x, ColumnSum):
+        return x, x.finite
+    return measure.data_kind.clean(as_matrix(x), mask)
+
+
+def with_one_dtype(tree: Any) -> Any:
+    """All floats in the widest dtype among them."""
+    floats = [a for a in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(a), jnp.floating)]
+    dtype = jnp.result_type(*floats)
+    return jax.tree.map(lambda a: a.astype(dtype) if any(a is f for f in floats) else a, tree)
+
+
+@step
+def prepare_inputs(measure: Protocol, inputs: Inputs, mask: Mask) -> PreparedInputs | None:
+    if inputs is None or isinstance(inputs, PreparedInputs):
+        return inputs
+    members, finite = zip(*(clean(measure, z, mask) for z in members_of(inputs)), strict=True)
+    cleaned = Confounders(*members) if isinstance(inputs, Confounders) else members[0]
+    content, usable = measure.embed_inputs(with_one_dtype(cleaned), mask)
+    shape = members[0].shape[0], width(cleaned)
+    return PreparedInputs(
+        content, jnp.array([*finite, usable]).all(), mask, shape, measure.inputs_kind
+    )
+
+
+@step
+def prepare(measure: Protocol, x: Checked, inputs: Inputs, mask: Mask) -> Prepared:
+    rows, finite = clean(measure, x, mask)
+    content, confounder = None, prepare_inputs(measure, inputs, mask)
+    if confounder is not None:
+        rows, content = with_one_dtype((rows, confounder.content))
+        finite &= confounder.finite
+        if mask is not None:
+            # Traced masks could not be compared when the arguments were checked.
+            finite &= (mask == confounder.mask).all()
+
+    embedded = measure.embed_rows(rows, content, mask)
+    finite &= embedded.finite
+    defined = embedded.defined & finite
+    if mask is not None:
+        defined &= mask.sum() >= measure.min_rows
+    return Prepared(embedded.value, defined, finite, x.shape[0], measure.prepared_kind)
+
+
+@step
+def prepare_stack(
+    measure: Protocol, arrays: list[Checked], inputs: PreparedInputs | None, mask: Mask
+) -> Prepared:
+    """Representations of one shape, prepared by one compilation and stacked."""
+    n = len(arrays[0])
+    elements = n * max(n, arrays[0].size // n)
+    return map_stack(lambda x: prepare(measure, x, inputs, mask), jnp.stack(arrays), elements)
+
+
+@step
+def compare(measure: Protocol, a: Prepared, b: Prepared) -> Float[Array, ""]:
+    """Where the score is NaN, its gradient is zero."""
+    score = _as_scores(measure, measure.score(*_frozen_unless(a.defined & b.defined, a, b)), ())
+    return jnp.where(a.defined & b.defined, score, jnp.nan)
+
+
+@step
+def compare_stacks(
+    measure: Protocol, a: Prepared, b: Prepared, wanted: Bool[Array, "M N"]
+) -> Float[Array, "M N"]:
+    """All pairs. Cells that are not `wanted` may hold anything."""
+    defined = a.defined[:, None] & b.defined  # type: ignore[index]
+    scores = measure.score_table(a.value, b.value, wanted & defined)
+    return jnp.where(defined, _as_scores(measure, scores, wanted.shape), jnp.nan)
+
+
+def _frozen_unless(defined: Flag, *prepared: Prepared) -> Any:
+    """The embeddings. A measure's derivative may be NaN where its score is, and must not spread."""
+    return jax.tree.map(
+        lambda leaf: jnp.where(defined, leaf, jax.lax.stop_gradient(leaf)),
+        [one.value for one in prepared],
+    )
+
+
+def _as_scores(measure: Protocol, scores: Any, shape: tuple[int, ...]) -> Float[Array, "..."]:
+    scores = jnp.asarray(scores)
+    if scores.shape != shape or jnp.iscomplexobj(scores):
+        raise ValueError(
+            f"{type(measure).__name__}.score must return one real number, but gave {scores.dtype} "
+            f"of shape {scores.shape[len(shape) :]}."
+        )
+    return scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+
+
+@step
+def score_pair(
+    measure: Protocol, x: Checked, y: Checked, inputs: Inputs, inputs_y: Inputs, mask: Mask
+) -> tuple[Float[Array, ""], Flag]:
+    """The score, and whether the data was finite."""
+    shared = prepare_inputs(measure, inputs, mask)
+    a = prepare(measure, x, shared, mask)
+    b = prepare(measure, y, shared if inputs_y is None else inputs_y, mask)
+    return compare(measure, a, b), a.finite & b.finite

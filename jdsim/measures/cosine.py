@@ -1,0 +1,55 @@
+"""The measures whose score is the cosine of two matrices: CKA, RSA and distance correlation."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jdsim.core.measure import Measure
+from jdsim.core.protocol import Embedded, Permuter
+from jdsim.linalg.forms import Dense, Form, inner
+from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
+from jdsim.linalg.normalize import Flag
+from jdsim.linalg.stacks import inner_table
+
+
+class Normed(NamedTuple):
+    """A matrix, and one over its norm, which is 0 where the score is undefined."""
+
+    form: Form
+    weight: Float[Array, ""]
+
+
+def normed(
+    form: Form, squared_norm: Float[Array, ""], defined: Flag, finite: Flag = True
+) -> Embedded:
+    weight = divide_or_zero(1.0, sqrt_or_zero(jnp.where(defined, squared_norm, 0)))
+    return Embedded(Normed(form, weight), weight > 0, finite)
+
+
+def reordering(value: Normed) -> Permuter:
+    """From an order of the rows to the n×n matrix, or its factor, in that order."""
+    form = value.form
+    if isinstance(form, Dense):
+        return lambda order: value._replace(form=Dense(form.matrix[order][:, order]))
+    return lambda order: value._replace(form=jax.tree.map(lambda leaf: leaf[order], form))
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CosineMeasure(Measure):
+    symmetric = True
+
+    def score(self, a: Normed, b: Normed) -> Float[Array, ""]:
+        return self._from_cosine(inner(a.form, b.form) * a.weight * b.weight)
+
+    def score_table(self, a: Normed, b: Normed, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
+        return self._from_cosine(inner_table(a.form, b.form, wanted) * a.weight[:, None] * b.weight)
+
+    def _from_cosine(self, cosine: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+        return jnp.clip(cosine, *self.score_range)
+
+    @property
+    def score_range(self) -> tuple[float, float]:
+        return -1.0, 1.0

@@ -1,0 +1,98 @@
+"""Whether two representations give each example the same nearest neighbours."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jdsim.core.arguments import check_count
+from jdsim.core.measure import Measure
+from jdsim.core.protocol import Embedded, Permuter
+from jdsim.linalg.guards import above_noise, divide_or_zero, eps, refuse_gradient
+from jdsim.linalg.normalize import Mask, count_rows, keep_rows, rescale
+from jdsim.linalg.products import dot, matmul
+
+Neighbours = Int[Array, "n k"]
+
+# Rows meet all others in blocks of about this many pairs.
+_BLOCK_PAIRS = 2**22
+_TIE_ROUNDINGS = 8
+_NO_GRADIENT = "MutualKNN has no gradient, because neighbours are piecewise constant."
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class MutualKNN(Measure):
+    """The mean share of an example's `k` nearest neighbours in common (Huh et al. 2024).
+
+    Neighbours are by the cosine of the rows as given, leaving out the example itself, and ties go
+    to the earlier row. Independent layers score k / (n - 1). The score is NaN if a row is zero, or
+    if most rows have no clear neighbours because their k-th is as near as their (2k + 1)-th, as in
+    a constant layer or one-hot labels. A layer costs O(n²p) time and needs no n×n array. It takes a
+    mask, and has no gradient.
+
+    >>> x = jax.random.normal(jax.random.key(0), (100, 4))
+    >>> print(f"{MutualKNN(k=5)(x, 3 * x[:, ::-1]):.2f}")
+    1.00
+    """
+
+    k: int = 10
+
+    symmetric = True
+    score_range = 0.0, 1.0
+    mask_obstacle = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("k", self.k)
+
+    @property
+    def min_rows(self) -> int:
+        # With one row fewer, all others are neighbours.
+        return self.k + 2
+
+    def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
+        counted = jnp.ones(len(x), bool) if mask is None else mask
+        rows = rescale(refuse_gradient(x, _NO_GRADIENT), axis=1)
+        lengths = jnp.sqrt(jnp.sum(rows**2, axis=1, keepdims=True))
+        unit, count = divide_or_zero(rows, lengths), count_rows(x, mask)
+        # Distances between unit rows order as cosines do, and keep their digits once centred.
+        centered = keep_rows(unit - unit.sum(0) / jnp.maximum(count, 1), mask)
+        neighbours, is_clear = self._nearest(centered, counted)
+        defined = (
+            ((lengths[:, 0] > 0) | ~counted).all()
+            & above_noise(dot(centered, centered), count)
+            & (2 * (is_clear & counted).sum() > count)
+        )
+        return Embedded(jnp.where(counted[:, None], neighbours, -1), defined)
+
+    def _nearest(
+        self, points: Float[Array, "n p"], counted: Bool[Array, " n"]
+    ) -> tuple[Neighbours, Bool[Array, " n"]]:
+        """Each row's neighbours, and whether they stand out from the rows that come next."""
+        n, half_norms = len(points), jnp.sum(points**2, axis=1) / 2
+        offsets = jnp.where(counted, half_norms, jnp.inf)
+        looked_at = min(2 * self.k + 1, n - 1)
+        last = jnp.minimum(looked_at, counted.sum() - 1) - 1
+
+        def of_block(rows: Int[Array, " block"]) -> tuple[Array, Array]:
+            nearness = matmul(points[rows], points.T) - offsets
+            nearness = jnp.where(rows[:, None] == jnp.arange(n), -jnp.inf, nearness)
+            # Without the barrier XLA merges the slices below into a full sort.
+            values, indices = jax.lax.optimization_barrier(jax.lax.top_k(nearness, looked_at))
+            rounding = _TIE_ROUNDINGS * eps(points) * half_norms[rows]
+            return indices[:, : self.k], values[:, self.k - 1] - values[:, last] > rounding
+
+        blocks = -(-n * n // _BLOCK_PAIRS)
+        # The last block is filled up with repeats of the last row.
+        padded = jnp.minimum(jnp.arange(blocks * -(-n // blocks)), n - 1).reshape(blocks, -1)
+        neighbours, is_clear = jax.lax.map(of_block, padded)
+        return neighbours.reshape(-1, self.k)[:n], is_clear.ravel()[:n]
+
+    def score(self, a: Neighbours, b: Neighbours) -> Float[Array, ""]:
+        shared = (a[:, :, None] == b[:, None, :]).any(2) & (a >= 0)
+        return shared.sum() / jnp.maximum((a >= 0).sum(), 1)
+
+    def permuter(self, value: Neighbours, n: int) -> Permuter:
+        positions = jnp.arange(n, dtype=value.dtype)
+        return lambda order: jnp.zeros_like(positions).at[order].set(positions)[value[order]]

@@ -1,0 +1,134 @@
+"""How well one representation predicts another, on examples that the fit has not seen."""
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jdsim.core.measure import Measure
+from jdsim.core.protocol import Embedded, Permuter
+from jdsim.linalg.guards import NOISE_ROUNDINGS, divide_or_zero, eps, with_gradient_of
+from jdsim.linalg.normalize import Mask, count_rows, keep_rows, unit_centered
+from jdsim.linalg.products import dot, matmul
+from jdsim.linalg.subspaces import svd
+
+# The search tries these powers of ten, and then steps either way from the best so far.
+_EXPONENTS = range(-10, 3)
+_STEPS = (-0.5, 0.5), (-0.25, 0.25)
+# Far below any resolved variance, so it gives the limit: least squares of the least norm.
+_NO_RIDGE = 1e-20
+
+
+class _Axes(NamedTuple):
+    """A layer of norm 1 along its principal axes."""
+
+    scores: Float[Array, "n k"]
+    values: Float[Array, " k"]
+    # What each row's leverage lacks of 1, with the intercept and no ridge.
+    slack: Float[Array, " n"]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Predictivity(Measure):
+    """The leave-one-out R² of y from x, by ridge regression with an intercept. It is asymmetric.
+
+    The features of y weigh by their variance. The score is at most 1, and about 0 or below for
+    independent layers of any width. It is NaN for a constant layer. A layer costs one SVD, and a
+    pair O(nk²) for each ridge tried, where k is the width, or n if that is less. It has first-order
+    gradients, and takes a mask.
+
+    Args:
+        ridge: The penalty as a multiple of ‖X‖² for centred X, which frees it of the data's scale:
+            scikit-learn's `alpha` is `ridge * ‖X‖²`. 0 is least squares. By default it is the one
+            with the least leave-one-out error among 17 tried, from 1e-10 to 100.
+
+    >>> x = jax.random.normal(jax.random.key(0), (500, 4))
+    >>> print(f"{Predictivity()(x, x[:, :2]):.1f} {Predictivity()(x[:, :2], x):.1f}")
+    1.0 0.5
+    """
+
+    ridge: float | None = None
+
+    score_range = -math.inf, 1.0
+    mask_obstacle = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ridge = 0 if self.ridge is None else self.ridge
+        if not (isinstance(ridge, numbers.Real) and 0 <= float(ridge) < math.inf):
+            raise ValueError(f"ridge is {ridge!r}, but must be a number from 0 up, or None.")
+
+    def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
+        unit, _ = unit_centered(x, mask)
+        found = svd(unit)
+        left, values, right = (jnp.where(found.resolved, part, 0) for part in found)
+        scores = with_gradient_of(keep_rows(left * values, mask), matmul(unit, right))
+        slack = 1 - 1 / jnp.maximum(count_rows(x, mask), 1) - jnp.sum(left**2, axis=1)
+        slack = jnp.where(slack > NOISE_ROUNDINGS * eps(slack), slack, 0)
+        return Embedded(_Axes(scores, values, slack), values[0] > 0)
+
+    def score(self, a: _Axes, b: _Axes) -> Float[Array, ""]:
+        fit = _Fit(a, b.scores)
+        ridge = fit.best_ridge() if self.ridge is None else max(self.ridge, _NO_RIDGE)
+        return 1 - fit.error(ridge, a.scores, b.scores)
+
+    def permuter(self, value: _Axes, n: int) -> Permuter:
+        return lambda order: value._replace(scores=value.scores[order], slack=value.slack[order])
+
+
+class _Fit:
+    """Ridge regression of y on x for any ridge.
+
+    With H the hat matrix, row i's left-out residual is ((I - H)y)ᵢ / (I - H)ᵢᵢ. Both are built from
+    what the ridge holds back, and never as a difference, which would cancel on wide layers.
+    """
+
+    def __init__(self, x: _Axes, y: Float[Array, "n l"]) -> None:
+        self._x, self._y = jax.lax.stop_gradient((x, y))
+        self._basis = divide_or_zero(self._x.scores, self._x.values)
+        self._parts = self._split(self._y)
+
+    def _split(self, columns: Float[Array, "n l"]) -> tuple[Array, Array]:
+        """Their coordinates in the span of x, and what lies outside it."""
+        inside = matmul(self._basis.T, columns)
+        outside = columns - matmul(self._basis, inside)
+        return inside, jnp.where(self._x.slack[:, None] > 0, outside, 0)
+
+    def _residual(self, parts: tuple[Array, Array], held_back: Float[Array, " k"]) -> Array:
+        inside, outside = parts
+        return outside + matmul(self._basis, held_back[:, None] * inside)
+
+    def error(
+        self, ridge: Float[Array, ""] | float, x: Float[Array, "n k"], y: Float[Array, "n l"]
+    ) -> Float[Array, ""]:
+        """The sum of the squared left-out residuals. `x` and `y` come again for their gradients."""
+        values = self._x.values
+        held_back = ridge / (values**2 + ridge)
+        residual = self._residual(self._parts, held_back)
+        diagonal = self._x.slack + jnp.sum(self._basis**2 * held_back, axis=1)
+
+        # I - H moves by -(EWᵀ + WEᵀ), with E = (I - H) dX and W = X(XᵀX + ridge)⁻¹.
+        e, w = self._residual(self._split(x), held_back), self._x.scores / (values**2 + ridge)
+        moved = matmul(e, matmul(w.T, self._y)) + matmul(w, matmul(e.T, self._y))
+        residual = with_gradient_of(residual, self._residual(self._split(y), held_back) - moved)
+        diagonal = with_gradient_of(diagonal, -2 * jnp.sum(e * w, axis=1))
+
+        # Scaled first, as the square of a tiny diagonal would underflow in the gradient.
+        scale = jax.lax.stop_gradient(divide_or_zero(1.0, diagonal))
+        left_out = divide_or_zero(residual * scale[:, None], (diagonal * scale)[:, None])
+        return dot(left_out, left_out)
+
+    def best_ridge(self) -> Float[Array, ""]:
+        def errors(exponents: Float[Array, " tried"]) -> Float[Array, " tried"]:
+            return jax.lax.map(lambda e: self.error(10**e, self._x.scores, self._y), exponents)
+
+        tried = jnp.array(_EXPONENTS, self._y.dtype)
+        found = errors(tried)
+        for steps in _STEPS:
+            more = tried[found.argmin()] + jnp.array(steps, tried.dtype)
+            tried, found = jnp.append(tried, more), jnp.append(found, errors(more))
+        return 10 ** tried[found.argmin()]

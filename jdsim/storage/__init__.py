@@ -1,0 +1,1 @@
+"""Files: activations, labelled scores, and the store that lets a sweep resume."""

@@ -1,0 +1,1 @@
+"""Exact scores from batches, in memory that does not grow with the rows."""

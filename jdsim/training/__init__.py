@@ -1,0 +1,1 @@
+"""Similarity as a training loss."""
