@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 
+import measure_cases
 import pair_cases
 import stats_cases
 import sweep_cases
@@ -12,7 +13,13 @@ import training_cases
 from report import Report
 from timing import isolated
 
-CASES = pair_cases.CASES | sweep_cases.CASES | stats_cases.CASES | training_cases.CASES
+CASES = (
+    pair_cases.CASES
+    | measure_cases.CASES
+    | sweep_cases.CASES
+    | stats_cases.CASES
+    | training_cases.CASES
+)
 
 
 def describe_machine():

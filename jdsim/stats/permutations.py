@@ -60,7 +60,7 @@ def permutation_test(
     (1 + orders that score at least as high) / (1 + resamples): never 0, and NaN if the score is.
 
     Any two networks that saw the same inputs are related, so a small p-value does **not** show
-    that they share more than the inputs explain. For that, see `jdsim.stats.null.null_test`.
+    that they share more than the inputs explain. For that, see `jdsim.stats.null_test`.
 
     A plain measure prepares `y` once and reorders the result, in at most O(n²) an order or, for
     narrow data, one product of the features. A deconfounded one prepares `y` again each time.

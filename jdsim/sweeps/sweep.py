@@ -70,7 +70,7 @@ def sweep(
             `max_bytes`. Prepared values that do not fit wait in a temporary folder.
         store: A folder for finished work, from which a later sweep takes all that it can.
         resamples: Also score this many half-samples, which have the same rows in every cell, for
-            `jdsim.stats.intervals.sweep_intervals`. They are 1 and up along a last dim `resample`,
+            `jdsim.stats.sweep_intervals`. They are 1 and up along a last dim `resample`,
             where 0 is the score of all rows. Confounders must be raw.
         key: Draws the half-samples.
         progress: Show progress bars if standard error is a terminal.
