@@ -4,10 +4,13 @@ BIN = $(VENV)/bin
 
 SCALE ?= quick
 
-.PHONY: demo test test-all test-published lint docs notebooks bench
+.PHONY: demo selftest test test-all test-published lint docs notebooks bench
 
 demo: $(VENV)/.demo
 	$(BIN)/jdsim demo
+
+selftest: $(VENV)/.demo
+	$(BIN)/jdsim selftest $(ARGS)
 
 # The tests run in parallel, so each takes one BLAS thread.
 PYTEST = OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile

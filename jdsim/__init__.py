@@ -19,9 +19,10 @@ from jdsim.measures.predictivity import Predictivity
 from jdsim.measures.procrustes import Procrustes
 from jdsim.measures.rsa import DRSA, RSA, drsa, rsa
 from jdsim.stats.diagnostics import diagnose
+from jdsim.stats.influence import influence
 from jdsim.stats.intervals import interval
 from jdsim.stats.permutations import permutation_test
-from jdsim.storage.store import load_store
+from jdsim.storage.joining import load_store
 from jdsim.streams.stream import stream
 from jdsim.sweeps.sweep import sweep
 from jdsim.training.loss import dcka_loss
@@ -30,6 +31,7 @@ from jdsim.training.regularizer import dcka_regularizer
 if TYPE_CHECKING:
     from jdsim.capturing.baseline import baseline
     from jdsim.capturing.capture import capture
+    from jdsim.hub.compare import compare
 
 __all__ = [
     "CCA",
@@ -47,6 +49,7 @@ __all__ = [
     "baseline",
     "capture",
     "cka",
+    "compare",
     "dcka",
     "dcka_loss",
     "dcka_regularizer",
@@ -56,6 +59,7 @@ __all__ = [
     "drsa",
     "gram",
     "hsic",
+    "influence",
     "interval",
     "load_store",
     "moments",
@@ -71,6 +75,6 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Flax is loaded only for those who capture.
-    if name in ("baseline", "capture"):
-        return getattr(importlib.import_module(f"jdsim.capturing.{name}"), name)
+    if package := {"baseline": "capturing", "capture": "capturing", "compare": "hub"}.get(name):
+        return getattr(importlib.import_module(f"jdsim.{package}.{name}"), name)
     raise AttributeError(f"module 'jdsim' has no attribute {name!r}")

@@ -1,25 +1,22 @@
-"""The `jdsim` command."""
+"""The `jdsim` command: its flags, and what each one is handed to."""
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 import numpy as np
+import platformdirs
 import typer
-import xarray
 from typer import Argument, Option
 
-from jdsim import Confounders, Measure, diagnose, io, sweep
+import jdsim
+from jdsim import io
+from jdsim.commands import files, report
 from jdsim.commands.measure_flags import NAMES, build_measures
-from jdsim.commands.report import columns, print_diagnoses, print_scores, save_picture
-from jdsim.stats.diagnostics import LITTLE_KEPT, Diagnosis
 from jdsim.stats.levels import check_level
-from jdsim.storage.sources import Archive, in_memory
-from jdsim.sweeps.entries import gather
-from jdsim.sweeps.preparing import Inspector
 
 app = typer.Typer(
     help="How alike are two neural networks, beyond what their inputs explain?",
@@ -28,139 +25,202 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_OF_MEASURES: dict[str, Any] = {"rich_help_panel": "Options of the measures", "show_default": False}
-_OF_SWEEP: dict[str, Any] = {"rich_help_panel": "Options of the sweep"}
-_OF_STATISTICS: dict[str, Any] = {"rich_help_panel": "Statistics"}
+
+def _flag(panel: str, text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel=panel, show_default=False, **settings)
+
+
+_MODELS, _FILES = "Models, with --data", "Files, without --data"
+_MEASURES, _SWEEP = "Options of the measures", "Options of the sweep"
+_MODEL = "a timm or transformers model, by Hub name or folder"
+
+Data = Annotated[
+    Path | None, Option(help="A folder of images, or a text file of one example a line.")
+]
+Layers = Annotated[list[str] | None, Option(help="A layer's name or a pattern. May be repeated.")]
+Rows = Annotated[int | None, _flag(_MODELS, "Use this many examples, evenly spaced: 500.")]
+Pool = Annotated[str | None, _flag(_MODELS, "mean (the default), first, last or none.")]
+Axes = Annotated[str | None, _flag(_MODELS, "The layers' axes, as BCHW, if they cannot be told.")]
+Standardize = Annotated[bool | None, _flag(_MODELS, "Standardise features: by default for text.")]
+BatchSize = Annotated[int | None, _flag(_MODELS, "Examples in memory at a time: 32.")]
+Device = Annotated[str | None, _flag(_MODELS, "Where torch runs: by default a GPU, if any.")]
+Progress = Annotated[bool, Option(help="Show progress on a terminal.")]
+Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds all that is random.")]
+
+
+def main() -> None:
+    """The installed command. It keeps compiled programs on disk, so a second run starts sooner."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        folder = platformdirs.user_cache_path("jdsim") / "programs"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    app(prog_name="jdsim")
 
 
 @app.command()
 def compare(
-    a: Annotated[Path, Argument(help="A .npy, .npz or .safetensors file, or a folder of them.")],
+    a: Annotated[str, Argument(help=f"A file or folder of activations or, with --data, {_MODEL}.")],
     b: Annotated[
-        Path | None, Argument(help="A second such path. Without it, A is compared with itself.")
+        str | None, Argument(help="A second one. Without it, A is compared with itself.")
     ] = None,
-    inputs: Annotated[
-        list[Path] | None,
-        Option(help="A confounder: one array, or one for each name in A. May be repeated."),
-    ] = None,
-    inputs_y: Annotated[
-        list[Path] | None, Option(help="The same for B, if it has its own.")
+    data: Data = None,
+    layers: Layers = None,
+    layers_y: Annotated[
+        list[str] | None, Option(help="The same for B, which otherwise uses --layers.")
     ] = None,
     measure: Annotated[list[str] | None, Option(help=f"{NAMES} May be repeated.")] = None,
     out: Annotated[Path | None, Option(help="Write the scores as .csv or .nc.")] = None,
     plot: Annotated[Path | None, Option(help="Draw them as .png, .pdf or .svg.")] = None,
-    kernel: Annotated[
-        str | None, Option(help="linear, rbf or precomputed.", **_OF_MEASURES)
+    seed: Seed = 0,
+    progress: Progress = True,
+    rows: Rows = None,
+    pool: Pool = None,
+    axes: Axes = None,
+    standardize: Standardize = None,
+    batch_size: BatchSize = None,
+    device: Device = None,
+    networks: Annotated[int | None, _flag(_MODELS, "Untrained copies in each baseline: 8.")] = None,
+    null: Annotated[
+        int | None, _flag(_MODELS, "Add p-values, from this many more pairs.", metavar="PAIRS")
     ] = None,
-    bandwidth: Annotated[float | None, Option(help="Of the RBF kernel.", **_OF_MEASURES)] = None,
-    debiased: Annotated[bool | None, Option(help="Use U-centred Grams.", **_OF_MEASURES)] = None,
-    psd: Annotated[bool | None, Option(help="Project dCKA's residuals.", **_OF_MEASURES)] = None,
-    intercept: Annotated[bool | None, Option(help="Fit a constant too.", **_OF_MEASURES)] = None,
-    method: Annotated[
-        str | None, Option(help="auto, eigh, lowrank or polynomial.", **_OF_MEASURES)
-    ] = None,
-    distance: Annotated[
-        str | None,
-        Option(help="sqeuclidean, euclidean, cosine, correlation or precomputed.", **_OF_MEASURES),
-    ] = None,
-    correlation: Annotated[
-        str | None, Option(help="spearman, pearson, rho_a or partial_spearman.", **_OF_MEASURES)
-    ] = None,
-    variance: Annotated[
-        float | None, Option(help="The share that SVCCA keeps.", **_OF_MEASURES)
-    ] = None,
-    weighted: Annotated[bool | None, Option(help="Make CCA into PWCCA.", **_OF_MEASURES)] = None,
-    k: Annotated[int | None, Option(help="Neighbours, for mutual-knn.", **_OF_MEASURES)] = None,
-    ridge: Annotated[float | None, Option(help="Of predictivity.", **_OF_MEASURES)] = None,
-    directions: Annotated[
-        int | None,
-        Option(
-            help="Remove this many of the confounder's leading directions first.", **_OF_MEASURES
+    inputs: Annotated[
+        list[str] | None,
+        _flag(
+            _FILES,
+            "A confounder: one array, or one for each name in A. FILE:NAME picks an array. "
+            "May be repeated.",
         ),
     ] = None,
+    inputs_y: Annotated[
+        list[str] | None, _flag(_FILES, "The same for B, if it has its own.")
+    ] = None,
     match: Annotated[
-        str | None, Option(help="'layer' compares only layers of one name.", **_OF_SWEEP)
+        str | None,
+        _flag(_FILES, "Compare only the layers of one name ('layer') or at one 'depth'."),
     ] = None,
-    memory: Annotated[str | None, Option(help="A budget a device, as 8GiB.", **_OF_SWEEP)] = None,
-    store: Annotated[Path | None, Option(help="A folder to resume from.", **_OF_SWEEP)] = None,
-    mesh: Annotated[bool, Option(help="Use all devices, not one.", **_OF_SWEEP)] = False,
-    progress: Annotated[bool, Option(help="Show progress on a terminal.", **_OF_SWEEP)] = True,
+    mesh: Annotated[bool, _flag(_FILES, "Use all devices, not one.")] = False,
     resamples: Annotated[
-        int | None, Option(help="Add intervals, from this many half-samples.", **_OF_STATISTICS)
+        int | None, _flag(_FILES, "Add intervals, from this many half-samples.")
     ] = None,
-    level: Annotated[float, Option(help="Of the intervals.", **_OF_STATISTICS)] = 0.95,
-    seed: Annotated[
-        int, Option(min=0, max=2**31 - 1, help="Draws the half-samples.", **_OF_STATISTICS)
-    ] = 0,
-    diagnostics: Annotated[
-        bool, Option(help="Show how the regression fits each layer.", **_OF_STATISTICS)
-    ] = False,
+    level: Annotated[float, _flag(_FILES, "How often the intervals should cover: 0.95.")] = 0.95,
+    diagnostics: Annotated[bool, _flag(_FILES, "Show how the regression fits each layer.")] = False,
+    diagnostics_out: Annotated[
+        Path | None, _flag(_FILES, "Also write that as .csv or .nc.")
+    ] = None,
+    kernel: Annotated[str | None, _flag(_MEASURES, "linear, rbf or precomputed.")] = None,
+    bandwidth: Annotated[float | None, _flag(_MEASURES, "The width of the RBF kernel.")] = None,
+    debiased: Annotated[bool | None, _flag(_MEASURES, "Use U-centred matrices.")] = None,
+    psd: Annotated[bool | None, _flag(_MEASURES, "Project dCKA's residuals.")] = None,
+    intercept: Annotated[bool | None, _flag(_MEASURES, "Fit a constant too.")] = None,
+    method: Annotated[str | None, _flag(_MEASURES, "auto, eigh, lowrank or polynomial.")] = None,
+    distance: Annotated[
+        str | None, _flag(_MEASURES, "sqeuclidean, euclidean, cosine, correlation or precomputed.")
+    ] = None,
+    features: Annotated[
+        str | None, _flag(_MEASURES, "The distance for features beside precomputed ones.")
+    ] = None,
+    correlation: Annotated[
+        str | None, _flag(_MEASURES, "spearman, pearson, rho_a or partial_spearman.")
+    ] = None,
+    variance: Annotated[float | None, _flag(_MEASURES, "The share that SVCCA keeps.")] = None,
+    weighted: Annotated[bool | None, _flag(_MEASURES, "Make CCA into PWCCA.")] = None,
+    k: Annotated[int | None, _flag(_MEASURES, "How many neighbours mutual-knn takes.")] = None,
+    ridge: Annotated[float | None, _flag(_MEASURES, "The penalty of predictivity.")] = None,
+    directions: Annotated[
+        int | None, _flag(_MEASURES, "First remove this many leading directions of the confounder.")
+    ] = None,
+    memory: Annotated[str | None, _flag(_SWEEP, "The budget of each device, such as 8GiB.")] = None,
+    store: Annotated[
+        Path | None, _flag(_SWEEP, "A folder for finished work, to resume from.")
+    ] = None,
 ) -> None:
-    """Score every layer in A against every layer in B."""
-    options = {
-        "kernel": kernel,
-        "bandwidth": bandwidth,
-        "debiased": debiased,
-        "psd": psd,
-        "intercept": intercept,
-        "method": method,
-        "distance": distance,
-        "correlation": correlation,
-        "variance": variance,
-        "weighted": weighted,
-        "k": k,
-        "ridge": ridge,
-        "directions": directions,
-    }
+    """Score every layer of A against every layer of B."""
+    options = _given(kernel=kernel, bandwidth=bandwidth, debiased=debiased, psd=psd, method=method)
+    options |= _given(intercept=intercept, distance=distance, features=features, k=k, ridge=ridge)
+    options |= _given(correlation=correlation, variance=variance, weighted=weighted)
+    of_models = _given(rows=rows, pool=pool, axes=axes, standardize=standardize, device=device)
+    of_models |= _given(batch_size=batch_size, networks=networks, null=null)
+    of_files = _given(inputs=inputs, inputs_y=inputs_y, match=match, resamples=resamples)
+    of_files |= _given(mesh=mesh or None, diagnostics=diagnostics or diagnostics_out)
+    settings: dict[str, Any] = {"memory": memory, "store": store, "progress": progress}
     with _plain_messages():
-        titled = build_measures(measure or ["dcka"], options)
-        measures = list(titled.values())
-        if not inputs and any(one.deconfounded for one in measures):
-            raise ValueError("deconfounding needs --inputs FILE. Without one, use --measure cka.")
-        if diagnostics and not any(one.deconfounded for one in measures):
+        if misplaced := [name.replace("_", "-") for name in (of_files if data else of_models)]:
+            raise ValueError(
+                f"--{misplaced[0]} is for {'files, without' if data else 'models, with'} --data."
+            )
+        check_level(level)
+        for path in filter(None, (out, diagnostics_out)):
+            io.check_output(path, io.SCORE_FORMATS)
+        if plot:
+            io.check_output(plot, io.PICTURE_FORMATS)
+
+        if data:
+            settings |= {"layers": layers, "layers_y": layers_y or layers, "seed": seed}
+            if measure or options:
+                options |= _given(directions=directions)
+                settings["measures"] = build_measures(measure or ["cka", "dcka"], options)
+            else:
+                settings["directions"] = directions
+            report.comparison(jdsim.compare(a, b or a, data, **of_models, **settings), out, plot)
+            return
+
+        measures = build_measures(measure or ["dcka"], options | _given(directions=directions))
+        is_deconfounded = any(one.deconfounded for one in measures.values())
+        if is_deconfounded and not inputs:
+            raise ValueError(
+                "deconfounding needs --inputs FILE, or --data for models. Or use --measure cka."
+            )
+        if "diagnostics" in of_files and not is_deconfounded:
             raise ValueError(
                 "--diagnostics checks a regression, which only dcka and its like have."
             )
-        check_level(level)
-        for path, formats in ((out, io.SCORE_FORMATS), (plot, io.PICTURE_FORMATS)):
-            if path:
-                io.check_output(path, formats)
-        xs, ys = io.load(a), None if b is None else io.load(b)
-        settings: dict[str, Any] = {
-            "inputs": _load_confounders(inputs),
-            "inputs_y": _load_confounders(inputs_y),
-            "match": match,
-            "mesh": jax.sharding.Mesh(np.array(jax.devices()), ("devices",)) if mesh else None,
-            "memory": memory,
-            "store": store,
-            "progress": progress,
-        }
+        xs = files.load(a, layers)
+        ys = files.load(b or a, layers_y or layers) if b or layers_y else None
+        settings |= {"match": match, "inputs": files.load_confounders(inputs)}
+        settings["inputs_y"] = files.load_confounders(inputs_y)
+        if mesh:
+            settings["mesh"] = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
         if resamples is not None:
             settings |= {"resamples": resamples, "key": jax.random.key(seed)}
         # Diagnosing comes first, as it may refuse rows that the sweep would take.
-        diagnoses = _diagnose_all(xs, ys, measures, settings) if diagnostics else []
+        found = files.diagnose_all(xs, ys, measures, settings) if "diagnostics" in of_files else []
         results = {
-            one: sweep(xs, ys, measure=one, **settings).rename(title)
-            for title, one in titled.items()
+            one: jdsim.sweep(xs, ys, measure=one, **settings).rename(title)
+            for title, one in measures.items()
         }
-        table = [
-            column for one, scores in results.items() for column in columns(scores, one, level)
-        ]
-        print_scores(table)
-        if diagnoses:
-            print_diagnoses(diagnoses)
-        if out:
-            io.save(
-                table[0] if len(table) == 1 else xarray.Dataset({c.name: c for c in table}), out
-            )
-        if plot:
-            save_picture(list(results.values()), plot, level)
+        report.sweeps(results, level, out, plot)
+        report.diagnoses(found, diagnostics_out)
+
+
+@app.command()
+def capture(
+    model: Annotated[str, Argument(help=f"{_MODEL[0].upper()}{_MODEL[1:]}.")],
+    data: Annotated[Path, Option(help="A folder of images, or a text file of one example a line.")],
+    out: Annotated[Path, Option(help="A folder for the layers, which compare reads.")],
+    layers: Layers = None,
+    rows: Rows = None,
+    pool: Annotated[
+        str, _flag(_MODELS, "mean (the default), first, last, tokens or none.")
+    ] = "mean",
+    axes: Axes = None,
+    standardize: Standardize = None,
+    batch_size: BatchSize = None,
+    device: Device = None,
+    progress: Progress = True,
+) -> None:
+    """Write the layers of a published model on your examples to a folder."""
+    from jdsim.hub.subject import capture_published
+
+    with _plain_messages():
+        options = _given(rows=rows, batch_size=batch_size, pool=pool)
+        options |= {"layers": layers, "axes": axes, "standardize": standardize, "device": device}
+        report.shapes(capture_published(model, data, out, progress=progress, **options))
 
 
 @app.command()
 def demo(
     plot: Annotated[Path, Option(help="Where to save the heatmap.")] = Path("jdsim-demo.png"),
-    seed: Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds the split and the weights.")] = 0,
+    seed: Seed = 0,
 ) -> None:
     """Train small networks on handwritten digits, and compare them with random ones."""
     with _plain_messages():
@@ -174,39 +234,18 @@ def demo(
         run(plot, seed)
 
 
-def _diagnose_all(
-    xs: Mapping, ys: Mapping | None, measures: list[Measure], settings: dict[str, Any]
-) -> list[tuple[str, Measure, Diagnosis]]:
-    """Each layer that the sweep compares, under each deconfounded measure."""
-    found = []
-    for measure in (one for one in measures if one.deconfounded):
-        request = gather(
-            xs, ys, settings["inputs"], settings["inputs_y"], measure, settings["match"]
-        )
-        inspector = Inspector(measure)
-        for entry in request.entries:
-            inputs = entry.inputs.read()
-            # Its errors name the files.
-            data, _ = inspector.inspect(entry, entry.data.read(), inputs)
-            diagnosis = diagnose(data, inputs, measure=measure, memory=settings["memory"])
-            found.append((entry.data.name, measure, diagnosis))
-    if thin := [name for name, _, diagnosis in found if diagnosis.kept < LITTLE_KEPT]:
-        names = ", ".join(dict.fromkeys(thin))
-        warnings.warn(f"the scores of {names} rest on almost no residual.", stacklevel=1)
-    return found
+@app.command()
+def selftest(
+    small: Annotated[bool, Option(help="Time only small sizes, which suits a CPU.")] = False,
+) -> None:
+    """Check every measure, route and gradient against float64 on this device, and time them."""
+    from jdsim.selftest.run import run
+
+    raise typer.Exit(0 if run(small=small) else 1)
 
 
-def _load_confounders(paths: list[Path] | None) -> Any:
-    members = [_load_confounder(path) for path in paths or []]
-    return Confounders(*members) if members[1:] else next(iter(members), None)
-
-
-def _load_confounder(path: Path) -> Any:
-    """A file's only array serves every layer. Several are matched by name."""
-    loaded = io.load(path)
-    assert isinstance(loaded, Archive)
-    first, *others = loaded.sources.values()
-    return in_memory(str(path), loaded) if others or isinstance(first.preview, Mapping) else first
+def _given(**flags: Any) -> dict[str, Any]:
+    return {name: value for name, value in flags.items() if value is not None}
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Pictures of scores and diagnoses. Each function takes and returns matplotlib axes."""
 
 import itertools
+import json
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from jdsim.stats.diagnostics import Diagnosis
 from jdsim.stats.intervals import sweep_intervals
 from jdsim.stats.null import null_band, null_for
 
-__all__ = ["depth", "heatmap", "residuals", "side_by_side"]
+__all__ = ["comparison", "depth", "heatmap", "residuals", "side_by_side"]
 
 Several = Mapping[Any, xarray.DataArray] | Sequence[xarray.DataArray]
 Nulls = xarray.DataArray | Sequence[xarray.DataArray] | None
@@ -42,16 +43,23 @@ def heatmap(
 ) -> Axes:
     """Draw the layers of `x` down and those of `y` across. NaN is grey.
 
+    Matched layers go across, with any models down. Of resamples it draws the score of all rows.
+
     `limits` are the ends of the colour scale: by default 0, or the lowest score if less, and 1.
 
     `null` holds the scores of random networks for every pair of layers. A cell is hatched unless
     it lies above their central range at `level`, which is the band that `depth` draws.
     """
+    scores = scores.isel(resample=0, drop=True, missing_dims="ignore")
     x_dims, y_dims = ([d for d in scores.dims if str(d).split("_")[0] == side] for side in "xy")
+    if "layer" in scores.dims:
+        if not x_dims + y_dims:
+            scores, x_dims = scores.expand_dims(x_model=[""]), ["x_model"]
+        x_dims, y_dims = x_dims + y_dims, ["layer"]
     if not x_dims or not y_dims or len(x_dims + y_dims) != scores.ndim:
         raise ValueError(
-            f"heatmap needs dims of x and of y alone, but scores has {scores.dims}. "
-            "Select one value of the others with .sel, or draw layers with depth."
+            f"heatmap needs the dims that sweep gives, but scores has {scores.dims}. "
+            "Select one value of the others with .sel, or draw lines with depth."
         )
     ax = ax or plt.subplots(figsize=(6.4, 5.4), layout="constrained")[1]
     rows = math.prod(scores.sizes[dim] for dim in x_dims)
@@ -91,7 +99,7 @@ def side_by_side(
         )
     if len(axes) != len(titled):
         raise ValueError(f"there are {len(titled)} results to draw, but {len(axes)} axes.")
-    limits = _limits([one for _, one in titled])
+    limits = _limits([one.isel(resample=0, missing_dims="ignore") for _, one in titled])
     for ax, (title, one), own in itertools.zip_longest(axes, titled, nulls):
         heatmap(one, ax, limits=limits, colorbar=False, null=own, level=level)
         ax.set_title(title, **_TEXT)
@@ -99,47 +107,64 @@ def side_by_side(
     return list(axes)
 
 
+def comparison(result: xarray.Dataset, axes: Sequence[Axes] | None = None) -> list[Axes]:
+    """Draw what `jdsim.compare` returns, with the scores that are not above chance hatched."""
+    names = list(json.loads(result.attrs["measures"]))
+    axes = side_by_side([result[name] for name in names], axes)
+    for ax, name in zip(axes, names, strict=True):
+        _hatch(ax, (~result[f"{name}_above_chance"] & result[name].notnull()).values)
+        ax.set_ylabel(result.attrs["x_model"], **_TEXT)
+        ax.set_xlabel(f"{result.attrs['y_model']}\n{ax.get_xlabel()}", **_TEXT)
+    return axes
+
+
 def depth(
     scores: xarray.DataArray | Several,
     ax: Axes | None = None,
     *,
+    along: Hashable | None = None,
     null: Nulls = None,
     level: float = 0.95,
 ) -> Axes:
-    """Draw the score against the layer, from `sweep(..., match="layer")`.
+    """Draw the score against the layer, or `along` another dim, such as that of the training steps.
 
-    Each result has a line for each pair of models. Past a dozen in all, its lines share a colour.
+    The layers are the matched ones, or else those of `x`. Labels of `along` that are numbers get a
+    true scale. Each result has a line for each value of its other dims. Past a dozen in all, its
+    lines share a colour.
     A result with resamples gets error bars, which are its intervals at `level`.
 
     `null` holds the scores of random networks, as one array or a list with one for each result.
-    Their central range at `level` is drawn as a band. For two architectures, pick the cells to draw
-    along `layer` from the whole table, as in `scores.isel(x=picks, y=picks)` with
-    `picks = xarray.DataArray([0, 1, 2], dims="layer")`, and pass the whole null.
+    Their central range at `level` is drawn as a band. For two architectures, sweep with
+    `match="depth"` or a mapping, and pass the whole null.
     """
     titled = _titled(scores)
+    dim = along or next((d for d in ("x_layer", "x") if d in titled[0][1].dims), "layer")
     for _, one in titled:
-        if "layer" not in one.dims:
+        if dim not in one.dims or (null is not None and dim != "layer"):
+            needed = dim if null is None else "layer"
             raise ValueError(
-                f"depth needs the dim 'layer', but scores has {one.dims}. Sweep with match='layer'."
+                f"depth needs the dim {needed!r}, but scores has {one.dims}. Sweep with "
+                "match='layer', or without a null name a dim as along."
             )
     ax = ax or plt.subplots(figsize=(7.5, 4.4), layout="constrained")[1]
-    layers = list(dict.fromkeys(name for _, one in titled for name in one["layer"].values))
-    curves = [(title, _with_ends(one, level)) for title, one in titled]
+    layers = list(dict.fromkeys(name for _, one in titled for name in one[dim].values))
+    is_scale = along is not None and all(one[dim].dtype.kind in "iuf" for _, one in titled)
+    ordered = [(title, one.sortby(dim) if is_scale else one) for title, one in titled]
+    curves = [(title, _with_ends(one, level)) for title, one in ordered]
     pairs = zip(curves, _nulls(null, len(curves), may_share=True), strict=False)
     bands = [null_band(null_for(one, own), level) for (_, (one, *_)), own in pairs]
-    crowded = sum(c[0].size // c[0].sizes["layer"] for _, c in curves) > _MAX_LEGEND_ENTRIES
+    crowded = sum(c[0].size // c[0].sizes[dim] for _, c in curves) > _MAX_LEGEND_ENTRIES
     handles: list[Artist] = []
     names = []
     for number, (title, (one, *ends)) in enumerate(curves):
-        others = [dim for dim in one.dims if dim != "layer"]
+        others = [other for other in one.dims if other != dim]
         values, *limits = (
-            a.transpose("layer", *others).values.reshape(one.sizes["layer"], -1)
-            for a in (one, *ends)
+            a.transpose(dim, *others).values.reshape(one.sizes[dim], -1) for a in (one, *ends)
         )
         style: dict[str, Any] = (
             {"color": f"C{number}", "alpha": 0.5, "linewidth": 1} if crowded else {}
         )
-        positions = [layers.index(name) for name in one["layer"].values]
+        positions = [name if is_scale else layers.index(name) for name in one[dim].values]
         lines = ax.plot(
             positions,
             values,
@@ -149,7 +174,7 @@ def depth(
         )
         for i, line in enumerate(lines if limits else []):
             ax.vlines(positions, limits[0][:, i], limits[1][:, i], line.get_color(), alpha=0.6)
-        models = itertools.product(*(map(_shorten, one[dim].values) for dim in others))
+        models = itertools.product(*(map(_shorten, one[other].values) for other in others))
         handles += lines[:1] if crowded else lines
         names += [title] if crowded else [f"{title} {', '.join(pair)}".strip() for pair in models]
         if number < len(bands):
@@ -157,9 +182,11 @@ def depth(
             bottom, top = bands[number]
             handles.append(ax.fill_between(positions, bottom, top, fc=colour, alpha=0.2))
             names.append(f"{title if len(bands) > 1 else ''} random networks".strip())
-    _set_ticks(ax.xaxis, list(range(len(layers))), layers)
+    if not is_scale:
+        _set_ticks(ax.xaxis, list(range(len(layers))), layers)
+    ax.set_xlabel(str(along or "layer"), **_TEXT)
     low, high = _limits([a for group in (*(c for _, c in curves), *bands) for a in group])
-    ax.set(xlabel="layer", ylabel="similarity", ylim=(low - 0.03, high + 0.03))
+    ax.set(ylabel="similarity", ylim=(low - 0.03, high + 0.03))
     legend = ax.legend(
         handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize="small"
     )
@@ -226,7 +253,9 @@ def _title(scores: xarray.DataArray) -> str:
 
 
 def _limits(results: list[xarray.DataArray]) -> tuple[float, float]:
-    return min(float(np.nanmin(one.values, initial=0)) for one in results), 1.0
+    return min(float(np.nanmin(one.values, initial=0)) for one in results), max(
+        float(np.nanmax(one.values, initial=1)) for one in results
+    )
 
 
 def _label_axis(axis: Axis, scores: xarray.DataArray, dims: list[Hashable]) -> None:

@@ -1,15 +1,14 @@
 """Data, measures and assertions that the tests share."""
 
-import dataclasses
 import functools
 
 import jax.extend
 import numpy as np
-import reference
 from sklearn.datasets import load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
 
-from jdsim import CKA, DCKA, DRSA, RSA, Deconfounded
+from jdsim import CKA, DCKA, DRSA, RSA
+from jdsim.selftest import reference
 
 ROUTES = ["eigh", "lowrank", "polynomial"]
 EPS = np.finfo(np.float32).eps
@@ -58,21 +57,7 @@ def patches(n, side):
     return cut.reshape(n, -1).astype(np.float32)
 
 
-def expected(measure, x, y, inputs=None, inputs_y=None):
-    if isinstance(measure, Deconfounded):
-        sides = (x, inputs), (y, inputs if inputs_y is None else inputs_y)
-        features = (reference.residual_features(*side, measure.directions) for side in sides)
-        return expected(measure.measure, *features)
-    options = dataclasses.asdict(measure)
-    for cost in ("method", "ranking", "max_bytes"):
-        options.pop(cost, None)
-    confounders = (inputs, inputs_y) if measure.deconfounded else ()
-    return getattr(reference, type(measure).__name__.lower())(x, y, *confounders, **options)
-
-
-def tolerance(measure):
-    loose = {"method": "polynomial", "kernel": "rbf", "correlation": "spearman"}
-    return 1e-4 if any(getattr(measure, k, None) == v for k, v in loose.items()) else 1e-5
+expected, tolerance = reference.score, reference.tolerance
 
 
 def assert_close(actual, wanted, atol):

@@ -21,7 +21,6 @@ else:
 
 import numpy as np
 import pytest
-import reference
 from cases import ROUTES, assert_close, expected, gaussian, networks, tolerance, triple
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
@@ -46,6 +45,7 @@ from jdsim import (
 from jdsim.core import columns, steps
 from jdsim.core.draws import half_sample
 from jdsim.linalg.column_sums import ColumnSum
+from jdsim.selftest import reference
 from jdsim.sweeps import kernels
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.placement import Split
@@ -252,6 +252,17 @@ def two_hosts():
         sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)
     split_sweep(FOLDER)
     own_measures()
+
+    class Unreadable(OnDemand):
+        def __getitem__(self, key):
+            if rank == "1" and key == "second":
+                raise OSError("the disk is gone")
+            return super().__getitem__(key)
+
+    x, _, z = triple(n=203, p=250, q=30, p0=40)
+    budget = Plan(DCKA(), 2**19).needed_bytes(203, 250, 40, 4) / 2
+    with pytest.raises((OSError, RuntimeError), match="the disk is gone"):
+        sweep(Unreadable({"first": x, "second": x**2}), inputs=z, memory=budget, mesh=MESH)
 
 
 globals()[sys.argv[1]]()

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import reference
 from cases import (
     DECONFOUNDED,
     EPS,
@@ -20,6 +19,7 @@ from cases import (
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA
+from jdsim.selftest import reference
 
 SHAPES = {
     "wide": (41, 100, 4200, 70),
@@ -77,6 +77,7 @@ def test_precomputed_grams(measure):
 
 
 @pytest.mark.parametrize("n", [3, 4, 30, 31])
+@pytest.mark.filterwarnings("ignore:.* is not symmetric")
 def test_precomputed_distances_use_the_upper_triangle_alone(n):
     assert_exact(DRSA(distance="precomputed", correlation="pearson"), *gaussian(3, n, n))
 

@@ -6,12 +6,12 @@ import weakref
 import jax
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, gaussian
 from flax import linen, nnx
 from test_capture import NET, TOKENS, LinenBlock, Net, X
 
 from jdsim import baseline, capture, io, models, sweep
+from jdsim.selftest import reference
 
 KEY = jax.random.key(0)
 LAYERS = ["block2", "a_head"]

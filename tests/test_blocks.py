@@ -1,11 +1,11 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, gaussian, triple
 from scipy.spatial.distance import pdist, squareform
 
 from jdsim import deconfound, distances, gram, hsic, project_psd
+from jdsim.selftest import reference
 
 X, Y, Z = triple()
 K, L, K0 = (np.float32(a @ a.T) for a in (X, Y, Z))

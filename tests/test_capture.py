@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, gaussian
 from flax import linen, nnx
 from typer.testing import CliRunner
 
 from jdsim import CKA, capture, io, stream, sweep
 from jdsim.cli import app
+from jdsim.selftest import reference
 
 X = gaussian(10, 4)
 TOKENS = gaussian(10, 5, 4)
@@ -232,6 +232,65 @@ def test_a_model_that_maps_over_its_examples():
             return jax.vmap(super().__call__, 1)(x.T)
 
     assert_layers(capture(Mapped(), X), NET.by_hand(X))
+
+
+@pytest.mark.parametrize("tokens", [5, 10])
+def test_a_model_that_maps_over_its_tokens(tokens):
+    class Mapped(Net):
+        def __call__(self, x):
+            return jax.vmap(super().__call__, 1, 1)(x)
+
+    x = gaussian(10, tokens, 4)
+    wanted = NET.by_hand(x, "block2")
+    assert_layers(capture(Mapped(), x, layers="block2"), wanted)
+    pooled = capture(Mapped(), x, layers="block2", pool="mean")
+    assert_close(pooled["block2"], wanted["block2"].mean(1), 1e-5)
+
+
+def test_a_table_of_positions_is_no_layer():
+    class Positioned(Net):
+        def __call__(self, x):
+            return self.a_head(x + self.block2(jnp.ones(x.shape[1:])))
+
+    assert list(capture(Positioned(), gaussian(5, 5, 4))) == ["a_head"]
+
+
+def test_the_last_token_and_all_tokens(tmp_path):
+    full, mask = NET.by_hand(TOKENS)["block2"], np.arange(5) >= np.arange(10)[:, None] % 4
+    mask[::2] = mask[::2, ::-1]
+    options = {"layers": "block2", "pool_mask": mask}
+    last = [row[kept][-1] for row, kept in zip(full, mask, strict=True)]
+    assert_close(capture(NET, TOKENS, pool="last", **options)["block2"], last, 1e-5)
+    layers = capture(NET, TOKENS, pool="tokens", batch_size=5, out=tmp_path, **options)
+    assert_close(layers["block2"], full[mask], 1e-5)
+    channels_first = capture(NET, TOKENS, layers="block2", pool="mean", axes="BCT")
+    assert_close(channels_first["block2"], full.mean(2), 1e-5)
+
+
+def test_a_loader_of_examples_and_labels():
+    layers = capture(nnx.Sequential(NET.block2), iter([(X, np.arange(10))]))
+    assert_close(layers["layers.0"], NET.by_hand(X)["block2"], 1e-5)
+
+
+def test_the_newer_remat():
+    class Saving(Net):
+        def __call__(self, x):
+            return jax.checkpoint(super().__call__)(x)
+
+    before = jax.config.jax_remat3
+    jax.config.update("jax_remat3", True)
+    try:
+        assert_layers(capture(Saving(), X), NET.by_hand(X))
+    finally:
+        jax.config.update("jax_remat3", before)
+
+
+def test_a_linen_module_inside_nnx():
+    bridged = nnx.bridge.ToNNX(LinenBlock(), rngs=nnx.Rngs(0)).lazy_init(X)
+    inner = affine(X, bridged.Dense_0["kernel"], bridged.Dense_0["bias"])
+    assert_layers(capture(bridged, X), {"Dense_0": inner})
+    wanted = {"layers.0.Dense_0": inner, "layers.0": np.tanh(inner)}
+    assert_layers(capture(nnx.Sequential(bridged), X), wanted)
 
 
 def test_linen():

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 import scipy.stats
 import xarray
 from cases import assert_close, expected, triple
@@ -18,6 +17,7 @@ from typer.testing import CliRunner
 from jdsim import Confounders, Deconfounded, MutualKNN, io
 from jdsim.cli import app
 from jdsim.core.draws import half_sample
+from jdsim.selftest import reference
 
 X, Y, Z = triple()
 LAYERS = {"block10": X, "block2": Y}
@@ -57,7 +57,8 @@ def read_csv(path):
 )
 def test_each_format(path, order):
     result = compare(f"{path} b.npy --inputs z.npy --out scores.csv")
-    assert (result.exit_code, result.stderr) == (0, "")
+    notice = "jdsim: warning: passed over other files in a: notes.txt.\n" if path == "a" else ""
+    assert (result.exit_code, result.stderr) == (0, notice)
     rows = read_csv("scores.csv")
     assert [(row["x"], row["y"]) for row in rows] == [(name, "b") for name in order]
     assert_close([float(row["DCKA"]) for row in rows], [WANTED[name] for name in order], 1e-5)
@@ -107,6 +108,15 @@ def test_other_measures_and_repeated_inputs():
         "DCKA": reference.dcka(X, X**2, inputs, Z),
     }
     assert_close([float(row[name]) for name in wanted], list(wanted.values()), 1e-5)
+
+
+def test_arrays_by_name_and_saved_diagnostics():
+    ruled = X * np.float32([100] + [1] * 19)
+    np.savez("all.npz", ruled=ruled, other=X, pixels=Z, names=["cat"])
+    result = compare("all.npz --layers ruled --inputs all.npz:pixels --diagnostics-out d.csv")
+    assert "one direction holds over 90% of all.npz['ruled']" in result.stderr
+    (row,) = read_csv("d.csv")
+    assert_close(float(row["kept"]), reference.kept(ruled, Z), 1e-5)
 
 
 def test_bfloat16():
@@ -203,5 +213,6 @@ def test_a_failed_write_leaves_the_earlier_output(monkeypatch):
     assert_refused("a.npz --measure cka", "old.csv", "No space")
 
 
+@pytest.mark.filterwarnings("ignore:passed over")
 def test_npy_files_are_memory_mapped():
     assert isinstance(io.load("a")["block2"], np.memmap)

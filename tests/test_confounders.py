@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from cases import DECONFOUNDED, assert_close, expected, gaussian, networks, tolerance, triple
 from test_sweep import OnDemand
 
 import jdsim
 from jdsim import DCKA, DRSA, Confounders, Deconfounded, Procrustes, pairwise, sweep
 from jdsim.core.draws import half_sample
+from jdsim.selftest import reference
 
 KEY = jax.random.key(0)
 X, Y, Z = triple()

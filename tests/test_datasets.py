@@ -86,6 +86,7 @@ def published(tmp_path, monkeypatch):
         monkeypatch.setattr(datasets.images, "_DOMAINNET", url)
         monkeypatch.setattr(datasets.corruptions, "_CIFAR10_C", f"{url}/c.tar")
         monkeypatch.setattr(datasets.sentences, "_STSB", url)
+        monkeypatch.setattr(datasets.files, "CHECKSUMS", {"stsb-ru-test.csv": "0" * 64})
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=site.serve_forever).start()
@@ -108,7 +109,11 @@ def test_from_the_publishers_once(folder, published):
 def test_a_failed_download_is_explained_and_not_kept(published, tmp_path):
     (published / "stsb-en-test.csv").write_text("a,b,1.5\n")
     (published / "cifar.tar.gz").write_text("<html>")
-    for load in (datasets.cifar10, lambda: datasets.stsb("en"), lambda: datasets.stsb("es")):
+    (published / "stsb-ru-test.csv").write_text("a,b,1.5\n")
+    for load in (
+        datasets.cifar10,
+        *(functools.partial(datasets.stsb, a) for a in ("en", "es", "ru")),
+    ):
         with pytest.raises(OSError, match=r"cannot download http.*folder="):
             load()
     assert not list((tmp_path / "cache/jdsim/datasets").iterdir())

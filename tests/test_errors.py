@@ -112,6 +112,12 @@ def test_too_many_rows_are_refused_before_allocating(call):
         call()
 
 
+def test_wide_factors_are_refused_too():
+    wide = np.broadcast_to(np.float32(1), (50_000, 40_000))
+    with pytest.raises(ValueError, match=r"50,000 rows would need about \d+ GiB"):
+        dcka(wide, wide, wide[:, :8])
+
+
 def test_the_limit_is_the_users_to_move():
     rows = jax.ShapeDtypeStruct((40_000, 8), np.float32)
     with pytest.raises(ValueError, match="raise max_bytes"):

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from cases import (
     CKA_FAMILY,
     DECONFOUNDED,
@@ -24,6 +23,7 @@ from scipy import stats
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA
+from jdsim.selftest import reference
 
 every_measure = pytest.mark.parametrize("measure", MEASURES, ids=repr)
 ANGULAR = [RSA(distance="cosine"), DRSA(distance="correlation")]
@@ -59,6 +59,7 @@ def test_a_huge_constant_column_changes_nothing(measure):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.uint8, bool, np.int64, ">f4"])
 @pytest.mark.parametrize("measure", [DCKA(), DRSA()], ids=repr)
+@pytest.mark.filterwarnings("ignore:many distances of")
 def test_dtypes(measure, dtype):
     arrays = [(a * 50).clip(0, 255).astype(dtype) for a in triple()]
     copies = [a.copy() for a in arrays]
@@ -127,6 +128,7 @@ def degenerate(x, y, z):
 
 
 @every_measure
+@pytest.mark.filterwarnings("ignore:many distances of")
 def test_degenerate_data_has_the_reference_score(measure):
     for arrays in degenerate(*triple()):
         assert_exact(measure, *arrays)
@@ -153,6 +155,7 @@ def test_degenerate_data_on_the_iterated_route(n, side):
 
 @pytest.mark.parametrize("width", [5, 40])
 @pytest.mark.parametrize("ranking", ["auto", "device"])
+@pytest.mark.filterwarnings("ignore:many distances of")
 def test_ties_in_labels_and_counts(ranking, width):
     rng = np.random.default_rng(0)
     labels = np.eye(width)[rng.integers(0, 5, 90)]

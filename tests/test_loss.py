@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import reference
 from cases import ROUTES, assert_close, triple
 
 from jdsim import dcka_loss
+from jdsim.selftest import reference
 
 X, Y, Z = triple()
 

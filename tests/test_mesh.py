@@ -89,4 +89,4 @@ def test_the_sharded_matrix_exports_for_a_tpu_mesh():
     matrix = on_pod(jax.ShapeDtypeStruct((50_000, 50_000), np.float32), AXIS)
     summed = ColumnSum(matrix, *on_pod((np.float32(1), np.True_)))
     prepared = export(kernels.prepare_split, DCKA(method="polynomial"), summed, summed, None)
-    assert prepared.form.matrix.shape == (50_000, 50_000)
+    assert prepared.value.form.matrix.shape == (50_000, 50_000)

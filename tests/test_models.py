@@ -71,6 +71,12 @@ def test_resnet_trains_from_scratch_on_small_images():
 def test_encoder(kind, prefix, tmp_path):
     config, ids = CONFIG | {"model_type": kind}, np.array([[0, 5, 9, 2, 1], [1, 0, 5, 9, 2]])
     wanted, tensors = reference_models.bert(ids[0, :4], config, prefix)
+    if kind == "bert":
+        older = (
+            name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+            for name in tensors
+        )
+        tensors = dict(zip(older, tensors.values(), strict=True))
     model = models.Encoder.pretrained(publish(tmp_path, tensors, config))
     layers = capture(model, ids, ids != 1, layers=["embeddings", "layer*"])
     assert list(layers) == list(wanted)

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-import reference
 import scipy.stats
 import xarray
 from cases import assert_close, gaussian
@@ -14,6 +13,7 @@ from numpy.testing import assert_allclose
 from jdsim import baseline, models
 from jdsim.capturing.copy_layers import Copies
 from jdsim.capturing.random_copies import reinitialize
+from jdsim.selftest import reference
 from jdsim.stats import random_networks as null_module
 from jdsim.stats.null import null_test
 from jdsim.stats.random_networks import random_network_scores

@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, assert_exact, expected, gaussian, networks, patches, triple
 from scipy.stats import ortho_group
 from sklearn.linear_model import LinearRegression, RidgeCV
@@ -31,6 +30,7 @@ from jdsim import (
     permutation_test,
     sweep,
 )
+from jdsim.selftest import reference
 
 X, Y, Z = triple()
 PLAIN = [
@@ -111,7 +111,7 @@ def test_against_float64_on_hard_data(measure):
 @every
 def test_layers_wider_than_they_are_tall(measure):
     x, y, z = triple(41, 100, 70, 50)
-    if isinstance(measure, CCA) and measure.variance is None:
+    if measure in (CCA(), CCA(weighted=True), Deconfounded(CCA(weighted=True))):
         assert np.isnan(measure(x, y, z))
     else:
         assert_exact(measure, x, y, z)

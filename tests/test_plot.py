@@ -3,12 +3,12 @@ import itertools
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
-import reference
 import scipy.stats
 import xarray
 from cases import assert_close, triple
 
 from jdsim import DRSA, diagnose, plot
+from jdsim.selftest import reference
 
 
 @pytest.fixture(autouse=True)
@@ -107,6 +107,23 @@ def test_residuals_shows_each_entry():
 
 def test_the_wrong_dims_say_what_would_work():
     with pytest.raises(ValueError, match="depth"):
-        plot.heatmap(scores(layer=["a"]))
+        plot.heatmap(scores(layer=["a"], seed=[1]))
     with pytest.raises(ValueError, match="match='layer'"):
-        plot.depth(scores(x=["a"], y=["b"]))
+        plot.depth(scores(x=["a"], y=["b"]), null=scores(pair=[0], x=["a"], y=["b"]))
+
+
+@pytest.mark.parametrize(
+    "dims", ["layer", "x y", "x_model layer", "x_model y_model layer", "x_model x_layer y"]
+)
+def test_whatever_sweep_returns_is_drawn(dims):
+    result = scores(**{dim: ["a", "b"] for dim in dims.split()}, resample=range(11))
+    whole = result.values[..., 0].ravel()
+    assert_close(plot.side_by_side([result])[0].images[0].get_array().ravel(), whole, 0)
+    drawn = [line.get_ydata() for line in plot.depth(result).lines]
+    assert_close(np.sort(drawn, None), np.sort(whole), 0)
+
+
+def test_a_score_against_the_training_step():
+    result = scores(x_model=[1000, 10, 100], layer=layers(2))
+    first, _ = plot.depth(result, along="x_model").lines
+    assert_close(first.get_xydata(), np.c_[[10, 100, 1000], result.values[[1, 2, 0], 0]], 0)

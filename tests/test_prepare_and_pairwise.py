@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, equations, expected, gaussian, networks, tolerance, triple
 
 from jdsim import CKA, DCKA, DRSA, RSA, dcka, pairwise
+from jdsim.selftest import reference
 
 FOUR = [CKA(), DCKA(), RSA(), DRSA()]
 X, Y, Z = triple()

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, triple
 from flax import nnx
 
 import jdsim
 from jdsim import CKA, DCKA, Deconfounded, Measure, io, load_store, models, pairwise, sweep
 from jdsim.core.draws import half_sample
+from jdsim.selftest import reference
 
 X, Y, Z = triple()
 KEY = jax.random.key(0)

@@ -6,11 +6,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import reference
 from cases import assert_close
 from sklearn.datasets import load_sample_images
 
 from jdsim import CKA, capture, models, sweep
+from jdsim.selftest import reference
 
 pytestmark = pytest.mark.published
 
@@ -89,12 +89,12 @@ def test_the_readme_puts_a_trained_pair_above_untrained_ones(tmp_path, monkeypat
     names = {}
     exec(re.search(r"^```py\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1], names)
     scores, null = names["scores"], names["null"]
-    print(np.diag(scores), np.diag(null.min("pair")), np.diag(null.max("pair")))
-    assert (np.diag(scores) > np.diag(null.max("pair"))).all()
+    print(scores.values, np.diag(null.min("pair")), np.diag(null.max("pair")))
+    assert (scores.values > np.diag(null.max("pair"))).all()
     x, y = (
         capture(names[m], names["images"], layers=n)[n]
         for m, n in [("a", "block2"), ("b", "block3")]
     )
     z, z_y = (next(iter(own.values())) for own in names["confounders"].values())
-    assert_close(scores[0, 0], reference.dcka(x, y, z, z_y), 1e-5)
+    assert_close(scores[0], reference.dcka(x, y, z, z_y), 1e-5)
     assert (tmp_path / "scores.png").exists()

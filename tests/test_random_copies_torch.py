@@ -6,10 +6,10 @@ import warnings
 import jax
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, gaussian
 
 from jdsim import baseline, models
+from jdsim.selftest import reference
 
 torch = pytest.importorskip("torch")
 timm, torchvision, transformers = map(pytest.importorskip, ["timm", "torchvision", "transformers"])

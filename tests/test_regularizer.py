@@ -3,11 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-import reference
 from cases import assert_close, gaussian, triple
 from flax import linen, nnx
 
 from jdsim import CKA, capture, dcka_regularizer
+from jdsim.selftest import reference
 
 X, Y, Z = triple()
 STUDENT, TEACHER = {"b": X, "a": X[:, ::-1] ** 2}, {"a": Y**2, "b": Y}

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 import scipy.stats
 import xarray
 from cases import assert_close, triple
@@ -12,6 +11,7 @@ from test_sweep import OnDemand
 
 from jdsim import CKA, DCKA, load_store, sweep
 from jdsim.core.draws import half_sample
+from jdsim.selftest import reference
 from jdsim.stats.intervals import sweep_intervals
 from jdsim.stats.protocols import detection
 from jdsim.sweeps import kernels

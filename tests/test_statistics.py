@@ -6,7 +6,6 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-import reference
 import scipy.stats
 from cases import assert_close, expected, gaussian, networks, tolerance, triple
 from numpy.testing import assert_allclose
@@ -15,6 +14,7 @@ from test_hard_inputs import largest_array
 
 from jdsim import CKA, DCKA, DRSA, RSA, diagnose, interval, permutation_test
 from jdsim.core.draws import half_sample
+from jdsim.selftest import reference
 from jdsim.stats import diagnostics, loading, permutations
 
 KEY = jax.random.key(0)

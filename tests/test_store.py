@@ -10,12 +10,15 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, gaussian, triple
 
 from jdsim import CKA, DCKA, load_store, sweep
+from jdsim.selftest import reference
+from jdsim.sweeps.plan import Sizes
+from jdsim.sweeps.shelf import Shelf
 
 X, Y, Z = triple()
 STEPS = {step: X + gaussian(60, 20, seed=step) for step in (300, 20, 1000)}
@@ -61,6 +64,49 @@ def test_changed_data_never_gives_a_stale_score(tmp_path):
         wanted = reference.dcka(x, Y, z)
         assert_close(sweep({"x": x}, {"y": Y}, inputs=z, store=tmp_path), wanted, 1e-5)
         assert_close(load_store(tmp_path), wanted, 1e-5)
+
+
+def test_no_score_vanishes_when_a_reference_changes(tmp_path):
+    for step, final in [(300, Y), (20, Y**2)]:
+        sweep({step: STEPS[step]}, {"final": final}, inputs=Z, store=tmp_path)
+    with pytest.warns(UserWarning, match="different data under one name"):
+        joined = load_store(tmp_path)
+    wanted = [reference.dcka(STEPS[300], Y, Z), reference.dcka(STEPS[20], Y**2, Z)]
+    assert_close(joined[:, 0], wanted, 1e-5)
+    assert joined["sweep"].values.tolist() == [[0], [1]]
+    assert_close(load_store(tmp_path, sweep=0), wanted[0], 1e-5)
+
+
+def test_no_score_vanishes_when_a_sweep_is_interrupted(tmp_path, monkeypatch):
+    sweep({"x": X}, {"y": Y}, inputs=Z, store=tmp_path)
+    monkeypatch.delattr("jdsim.sweeps.placement.Spread.compare")
+    with pytest.raises(AttributeError):
+        sweep({"x": X**2}, {"y": Y}, inputs=Z, store=tmp_path)
+    with pytest.warns(UserWarning, match="different data under one name"):
+        assert_close(load_store(tmp_path), reference.dcka(X, Y, Z), 1e-5)
+
+
+def test_different_confounders_are_marked(tmp_path):
+    for name, inputs in [("a", Z), ("b", Z**2)]:
+        sweep({name: X}, {name: Y}, inputs=inputs, store=tmp_path)
+    with pytest.warns(UserWarning, match="different confounders"):
+        assert load_store(tmp_path)["sweep"].values.tolist() == [[0, -1], [-1, 1]]
+
+
+def test_any_flipped_bit_in_a_prepared_file_is_ignored(tmp_path):
+    sweep({"x": X}, inputs=Z, store=tmp_path)
+    (path,) = tmp_path.rglob("*.npz")
+    whole, shelf = path.read_bytes(), Shelf(DCKA(), path.parent, 0, lasting=True)
+    sizes = Sizes(60, 20, 8, 4)
+    assert shelf.find(path.stem, sizes)
+    wanted = jax.tree.leaves(shelf.get(path.stem))
+    for place in [*range(600), *range(len(whole) - 700, len(whole))]:
+        path.write_bytes(
+            whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]
+        )
+        shelf.outlines.clear()
+        if shelf.find(path.stem, sizes):
+            np.testing.assert_equal(jax.tree.leaves(shelf.get(path.stem)), wanted)
 
 
 def test_measures_share_a_folder(tmp_path):
@@ -176,5 +222,7 @@ def test_mistakes(tmp_path):
         sweep(STEPS, measure=CKA(kernel=lambda a: a @ a.T), store=tmp_path)
     with pytest.raises(TypeError, match=r"text or numbers, but one is \(1, 2\)"):
         sweep({(1, 2): X}, inputs=Z, store=tmp_path)
+    with pytest.raises(TypeError, match="measure is 'dcka', but must be an object"):
+        load_store(tmp_path, measure="dcka")
     with pytest.raises(NotADirectoryError, match="a store is a folder"):
         sweep(STEPS, inputs=Z, store=__file__)

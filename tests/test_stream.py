@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
 from cases import assert_close, expected, gaussian, networks, patches, triple
 
 from jdsim import CKA, DCKA, DRSA, moments, stream
+from jdsim.selftest import reference
 
 X, Y, Z = triple(n=64)
 

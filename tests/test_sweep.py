@@ -6,14 +6,16 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
+import pandas
 import pytest
-import reference
+import xarray
 from cases import assert_close, expected, gaussian, networks, tolerance, triple
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, sweep
 from jdsim.core import columns
 from jdsim.linalg import stacks
+from jdsim.selftest import reference
 from jdsim.sweeps import kernels
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.plan import Plan
@@ -161,6 +163,41 @@ def test_a_model_on_demand_may_reuse_its_buffers():
     assert_close(scores[:, 0], table(DCKA(), layers, {"y": Y}), 1e-5)
 
 
+def test_pairing_layers_whose_names_differ(tmp_path):
+    xs, ys = {"early": X, "late": OTHER}, {"a": Y, "b": X**2, "c": Y**2, "d": OTHER**2}
+    wanted = [reference.dcka(X, X**2, Z), reference.dcka(OTHER, OTHER**2, Z)]
+    for match in ("depth", {"late": "d", "early": "b"}):
+        scores = sweep(xs, ys, inputs=Z, match=match, store=tmp_path)
+        assert (list(scores.layer), list(scores.y)) == (["early", "late"], ["b", "d"])
+        assert_close(scores, wanted, 1e-5)
+        assert jdsim.load_store(tmp_path).identical(scores)
+    assert list(sweep(ys, xs, inputs=Z, match="depth").y) == ["early", "early", "early", "late"]
+    assert_close(jdsim.stream([(xs, ys, Z)], match="depth"), wanted, 1e-4)
+
+
+def test_a_list_of_confounders_follows_the_names_of_xs():
+    xs, inputs = {"a": X, "b": OTHER}, [Z, Z**2]
+    swapped = dict(reversed(xs.items()))
+    assert_close(sweep(xs, swapped, inputs=inputs, match="layer"), 1, 1e-5)
+    assert_close(np.diag(jdsim.pairwise(xs, swapped, inputs=inputs)[:, ::-1]), 1, 1e-5)
+    with pytest.raises(ValueError, match="has one place in xs and another in ys"):
+        sweep(xs, {"new": Y, "a": X}, inputs=inputs)
+
+
+def test_the_same_row_labels_in_another_order_are_refused():
+    x = pandas.DataFrame(X, [f"image{i}" for i in range(60)])
+    y = xarray.DataArray(Y, {"row": list(x.index[::-1])}, ("row", "unit"))
+    assert_close(jdsim.dcka(x, y[::-1], pandas.DataFrame(Z)), reference.dcka(X, Y[::-1], Z), 1e-5)
+    for call in [
+        lambda: jdsim.cka(x, y),
+        lambda: jdsim.dcka(x, Y, jdsim.Confounders(Z, y)),
+        lambda: sweep(OnDemand({"x": x, "y": y}), measure=CKA()),
+        lambda: jdsim.stream([(x, y)], measure=CKA()),
+    ]:
+        with pytest.raises(ValueError, match=r"row 0 is 'image0' in the one and 'image59'"):
+            call()
+
+
 def test_an_open_npz(tmp_path):
     np.savez_compressed(tmp_path / "layers.npz", **LAYERS)
     with np.load(tmp_path / "layers.npz") as file:
@@ -263,6 +300,7 @@ MISTAKES = {
     ),
     "match='name' is not known": lambda: sweep(LAYERS, inputs=Z, match="name"),
     "memory='lots' is not a size": lambda: sweep(LAYERS, inputs=Z, memory="lots"),
+    "ys has no such layer": lambda: sweep(LAYERS, inputs=Z, match={"block2": "block3"}),
     "mesh is a list": lambda: sweep(LAYERS, inputs=Z, mesh=jax.devices()),
 }
 

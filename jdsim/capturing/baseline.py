@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +25,6 @@ from jdsim.core.arguments import (
     check_count,
     check_fits,
     check_positive,
-    for_device,
     width,
     working_dtype,
 )
@@ -40,7 +39,6 @@ from jdsim.storage.layer_folder import check_writable, write_layers
 
 # A null numbers its networks from 0, so it never reaches this branch of the key.
 _KEY_BRANCH = np.uint32(2**32 - 1)
-_BLOCK_COLUMNS = 4096
 # Factoring one mean Gram holds this many n×n arrays.
 _WORKING_ARRAYS = 4
 
@@ -87,16 +85,14 @@ def baseline(
     """
     check_count("networks", networks)
     check_positive("max_bytes", max_bytes)
-    key = jax.random.fold_in(as_key(key), _KEY_BRANCH)
+    key = as_key(key)
     copies = Copies(model, args, randomize, capture_options | {"progress": progress})
     means: dict[str, _MeanGram] = {}
     outputs = []
     with _scratch(out) as scratch:
         quiet = None if progress else True
         for index in trange(networks, desc="baseline", unit="network", disable=quiet, leave=False):
-            layers = copies.capture(
-                jax.random.fold_in(key, index), out=scratch and scratch / "copy"
-            )
+            layers = copies.capture(copy_key(key, index), out=scratch and scratch / "copy")
             if capture_options.get("return_output"):
                 output, layers = layers
                 outputs.append(output)
@@ -112,6 +108,18 @@ def baseline(
         _warn_useless(factors)
         result = factors if out is None else write_layers(Path(out), [factors])
     return (outputs, result) if capture_options.get("return_output") else result
+
+
+def copy_key(key: PRNGKeyArray, index: int) -> PRNGKeyArray:
+    return jax.random.fold_in(jax.random.fold_in(key, _KEY_BRANCH), index)
+
+
+def mean_gram_factor(copies: Sequence[Checked], name: str) -> Float[np.ndarray, "n columns"]:
+    """The baseline of one layer, from that layer in each copy."""
+    mean = _MeanGram(copies[0], len(copies), None)
+    for index, layer in enumerate(copies):
+        mean.add(index, layer, name)
+    return mean.factor()
 
 
 @contextlib.contextmanager
@@ -135,11 +143,13 @@ class _MeanGram:
 
     def add(self, index: int, layer: Checked, name: str) -> None:
         if self._is_square:
-            gram = sum_columns(LinearFeatures(), layer, name, _BLOCK_COLUMNS)
+            gram = sum_columns(LinearFeatures(), layer, name)
             self._values += np.asarray(_share_of_gram(gram, self._networks))
         else:
             columns = slice(index * width(layer), (index + 1) * width(layer))
-            self._values[:, columns] = _share_of_factor(for_device(layer, name), self._networks)
+            self._values[:, columns] = _share_of_factor(
+                LinearFeatures().for_device(layer, name), self._networks
+            )
 
     def factor(self) -> Float[np.ndarray, "n columns"]:
         if self._is_square:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import jax
 from flax import linen
 from jaxtyping import PRNGKeyArray
 
@@ -35,7 +34,10 @@ class Copies:
         self._randomize = randomize
         if randomize is untrained and isinstance(model, linen.Module):
             given = Batch(args, dict(options.get("model_kwargs") or {}), None)
-            example = next(batches(given, options.get("batch_size"))[0], given)
+            example = next(
+                batches(model, given, options.get("batch_size"), options.get("batch_args"))[0],
+                given,
+            )
             self._randomize = lambda m, key: untrained(m, key, *example.args, **example.kwargs)
 
     def capture(self, key: PRNGKeyArray, **options: Any) -> Any:
@@ -52,9 +54,8 @@ class _SameEachTime:
     def __iter__(self) -> Iterator:
         hasher = hashlib.sha256()
         for batch in self._source:
-            for leaf in jax.tree.leaves(dict(batch) if isinstance(batch, Mapping) else batch):
-                if hasattr(leaf, "shape"):
-                    hasher.update(digest(as_array(leaf, "a batch")).encode())
+            for array in _arrays(batch):
+                hasher.update(digest(as_array(array, "a batch")).encode())
             yield batch
         self._first = self._first or hasher.digest()
         if hasher.digest() != self._first:
@@ -62,3 +63,12 @@ class _SameEachTime:
                 "the data differed when it was read again, but all networks must see the same "
                 "examples in the same order. Turn off shuffling and random augmentation."
             )
+
+
+def _arrays(batch: Any) -> Iterator[Any]:
+    """JAX would not look into a tokenizer's output."""
+    if isinstance(batch, Mapping | tuple | list):
+        for part in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _arrays(part)
+    elif hasattr(batch, "shape"):
+        yield batch

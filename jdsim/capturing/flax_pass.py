@@ -1,5 +1,6 @@
 """One compiled pass through an NNX or Linen model. It runs on a copy."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,18 +9,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen, nnx
-from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, PRNGKeyArray
 
-from jdsim.capturing.batches import Batch, Pass
-from jdsim.capturing.harvest import harvest, tag
-from jdsim.capturing.pooling import Pool, pooled
+from jdsim.capturing.axes import Axes, example_axis, stated_axes
+from jdsim.capturing.batches import Batch, Pass, Wanted, other_rows
+from jdsim.capturing.harvest import harvest, inner_jaxprs, tag, tags
+from jdsim.capturing.pooling import pooled
 from jdsim.capturing.selection import Output, Selection, Selector, part_names
 from jdsim.core.arguments import as_array
 
 # It is part of JAX's cache keys, so a jit inside the model is traced again, with tags.
 _tagger = jax.make_user_context()
-_PATH = "_jdsim_path"
 # What a forward pass may change.
 _STATE = nnx.All(nnx.Variable, nnx.Not(nnx.Param))
 
@@ -43,22 +43,11 @@ class _Program(_Call):
     """All that decides the compilation of a pass."""
 
     mutable: Any = field(hash=False)
-    selectors: tuple[Selector, ...]
-    pool: Pool
+    wanted: Wanted
     rows: int
-    return_output: bool
-    update_state: bool
 
 
-def run(
-    model: nnx.Module | linen.Module,
-    batch: Batch,
-    selectors: tuple[Selector, ...],
-    pool: Pool,
-    *,
-    return_output: bool,
-    update_state: bool,
-) -> Pass:
+def run(model: nnx.Module | linen.Module, wanted: Wanted, batch: Batch) -> Pass:
     batch = _without_tensors(batch)
     module = scope = None
     holder: Any = model
@@ -69,15 +58,14 @@ def run(
         holder = variables, scope.rngs
     graph, state = nnx.split((holder, batch.args, batch.kwargs))
     mutable = scope.mutable if scope else None
-    options = selectors, pool, batch.rows, return_output, update_state
     output, layers, changed, training = _compiled(
-        _Program(graph, module, mutable, *options), state, batch.pool_mask
+        _Program(graph, module, mutable, wanted, batch.rows), state, batch.pool_mask
     )
-    if update_state and scope:
+    if wanted.update_state and scope:
         for collection, variables in changed.items():
             for name, value in variables.items():
                 scope.put_variable(collection, name, value)
-    elif update_state:
+    elif wanted.update_state:
         nnx.update(model, changed)
     return Pass(output, layers, training.causes)
 
@@ -102,23 +90,22 @@ def _without_tensors(tree: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compiled(program: _Program, state: nnx.State, pool_mask: Array | None) -> tuple:
-    tagger = _Tagger(program.selectors)
-
-    def forward() -> tuple[Any, Any]:
-        holder, args, kwargs = nnx.merge(program.graph, state, copy=True)
-        with _tagger(tagger):
-            if program.linen_module is None:
-                output, changed = _call_nnx(holder, args, kwargs)
-            else:
-                output, changed = _call_linen(program, holder, args, kwargs)
-        return output if program.return_output else None, changed if program.update_state else None
+    wanted, rows = program.wanted, program.rows
+    tagger, traced, shapes = _trace(program, state)
+    trial = _trial_shapes(program, state, traced)
 
     def keep(output: Output, value: Array) -> Array | None:
-        if value.shape[:1] != (program.rows,):
-            return None
-        return pooled(jnp, output.module, value, program.pool, pool_mask)
+        axes = stated_axes(wanted.layouts, output.module, value.shape, rows)
+        if axes is None:
+            examples = example_axis(
+                output.module, value.shape, rows, trial.get((output, value.shape))
+            )
+            if examples is None:
+                return None
+            # Flax has its channels last, unless the examples are.
+            axes = Axes(examples, value.ndim - 1 - (examples == value.ndim - 1))
+        return pooled(jnp, output.module, value, axes, wanted.pool, pool_mask)
 
-    traced, shapes = jax.make_jaxpr(forward, return_shape=True)()
     results, kept = harvest(traced, keep)
     output, changed = jax.tree.unflatten(jax.tree.structure(shapes), results)
     causes = {"dropout": _draws(traced), "batch statistics": tagger.used_batch_statistics}
@@ -126,11 +113,52 @@ def _compiled(program: _Program, state: nnx.State, pool_mask: Array | None) -> t
     return output, tagger.selection.name(kept), changed, training
 
 
+def _trace(
+    program: _Program, state: nnx.State, change: Callable[[Batch], Batch] = lambda batch: batch
+) -> tuple["_Tagger", Any, Any]:
+    """The pass as a jaxpr with tags, and the shapes of its results."""
+    wanted, tagger = program.wanted, _Tagger(program.wanted.selectors)
+
+    def forward() -> tuple[Any, Any]:
+        holder, *arguments = nnx.merge(program.graph, state, copy=True)
+        args, kwargs, _ = change(Batch(arguments[0], arguments[1], None))
+        with _tagger(tagger), linen.intercept_methods(_intercept_linen):
+            if program.linen_module is None:
+                output, changed = _call_nnx(holder, args, kwargs)
+            else:
+                output, changed = _call_linen(program, holder, args, kwargs)
+        return output if wanted.return_output else None, changed if wanted.update_state else None
+
+    return tagger, *jax.make_jaxpr(forward, return_shape=True)()
+
+
+def _trial_shapes(program: _Program, state: nnx.State, traced: Any) -> dict[tuple, tuple]:
+    """Each tagged array's shape for another number of examples, and that number.
+
+    Tracing is slow, so this is done only if the count of examples also turns up on a later axis.
+    """
+    found, rows = list(tags(traced.eqns)), program.rows
+    arguments = jax.tree.leaves(nnx.merge(program.graph, state)[1:])
+    shapes = [*(shape for _, shape in found), *map(jnp.shape, filter(_is_array, arguments))]
+    if rows > 1 and not any(rows in shape[1:] for shape in shapes):
+        return {}
+    # A model may insist on its batch size. Its shapes must then speak for themselves.
+    with contextlib.suppress(Exception):
+        other = tags(_trace(program, state, Batch.with_other_rows)[1].eqns)
+        return {
+            key: (shape, other_rows(rows)) for key, (_, shape) in zip(found, other, strict=True)
+        }
+    return {}
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array)
+
+
 def _draws(jaxpr: Any) -> bool:
     """Whether it draws random numbers, in whatever module."""
     return any(
-        e.primitive.name == "random_bits" or any(map(_draws, jaxprs_in_params(e.params)))
-        for e in jaxpr.eqns
+        e.primitive.name == "random_bits" or any(map(_draws, inner_jaxprs(e))) for e in jaxpr.eqns
     )
 
 
@@ -140,6 +168,8 @@ class _Tagger:
     def __init__(self, selectors: tuple[Selector, ...]) -> None:
         self.selection = Selection(selectors)
         self.used_batch_statistics = False
+        # The name of the NNX module that is running, which a Linen module inside it goes under.
+        self.outer = ""
 
     def __call__(self, name: str, module: Any, call: Callable, args: tuple, kwargs: dict) -> Any:
         if isinstance(module, nnx.BatchNorm | linen.BatchNorm):
@@ -160,31 +190,34 @@ class _Tagger:
 def _call_nnx(copy: Any, args: tuple, kwargs: dict) -> tuple[Any, Any]:
     for path, module in list(nnx.iter_modules(copy)):
         if callable(module):
-            setattr(module, _PATH, ".".join(map(str, path)))
-            object.__setattr__(module, "__class__", _tagging(type(module)))
+            name = ".".join(map(str, path))
+            object.__setattr__(module, "__class__", _tagging(type(module), name))
     return copy(*args, **kwargs), nnx.state(copy, _STATE)
 
 
 @functools.cache
-def _tagging(kind: type) -> type:
+def _tagging(kind: type, name: str) -> type:
     """A subclass, since it survives the splits and merges of transforms inside the model."""
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own = functools.partial(kind.__call__, self)
-        return _tagger.value(getattr(self, _PATH), self, own, args, kwargs)
+        tagger = _tagger.value
+        outer, tagger.outer = tagger.outer, name
+        result = tagger(name, self, functools.partial(kind.__call__, self), args, kwargs)
+        tagger.outer = outer
+        return result
 
     return type(kind)(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__})
 
 
-def _call_linen(program: _Program, holder: tuple[dict, dict], args: tuple, kwargs: dict) -> Any:
-    def intercept(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
-        if context.method_name != "__call__" or context.module.scope is None:
-            return call(*args, **kwargs)
-        return _tagger.value(".".join(context.module.path), context.module, call, args, kwargs)
+def _intercept_linen(call: Callable, args: tuple, kwargs: dict, context: Any) -> Any:
+    if context.method_name != "__call__" or context.module.scope is None:
+        return call(*args, **kwargs)
+    name = ".".join(filter(None, [_tagger.value.outer, *context.module.path]))
+    return _tagger.value(name, context.module, call, args, kwargs)
 
+
+def _call_linen(program: _Program, holder: tuple[dict, dict], args: tuple, kwargs: dict) -> Any:
     assert program.linen_module is not None
     variables, rngs = holder
-    with linen.intercept_methods(intercept):
-        return program.linen_module.apply(
-            variables, *args, rngs=rngs, mutable=program.mutable or [], **kwargs
-        )
+    mutable = program.mutable or []
+    return program.linen_module.apply(variables, *args, rngs=rngs, mutable=mutable, **kwargs)

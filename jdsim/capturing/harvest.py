@@ -5,7 +5,7 @@ come out only if the model's author arranged for it. So values are tagged while 
 traced, and its jaxpr is then run with the tagged values as further outputs.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -45,8 +45,8 @@ def harvest(program: Any, keep: Keep, arguments: Sequence[Any] = ()) -> tuple[li
     for equation in jaxpr.eqns:
         primitive, inputs = equation.primitive, read(equation.invars)
         with equation.ctx.manager:
-            if primitive.name in _RULES and _has_tags(equation):
-                outputs, found = _RULES[primitive.name](equation, inputs, keep)
+            if _kind(equation) in _RULES and any(tags([equation])):
+                outputs, found = _RULES[_kind(equation)](equation, inputs, keep)
                 kept += found
             else:
                 result = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
@@ -55,9 +55,29 @@ def harvest(program: Any, keep: Keep, arguments: Sequence[Any] = ()) -> tuple[li
     return read(jaxpr.outvars), kept
 
 
-def _has_tags(equation: core.JaxprEqn) -> bool:
-    inner = (e for jaxpr in core.jaxprs_in_params(equation.params) for e in jaxpr.eqns)
-    return equation.primitive is _tag or any(map(_has_tags, inner))
+def tags(equations: Sequence[core.JaxprEqn]) -> Iterator[tuple[Any, tuple[int, ...]]]:
+    """The label and shape of each tag in them, at any depth."""
+    for equation in equations:
+        if equation.primitive is _tag:
+            yield equation.params["label"], equation.outvars[0].aval.shape  # type: ignore[attr-defined]
+        for jaxpr in inner_jaxprs(equation):
+            yield from tags(jaxpr.eqns)
+
+
+def inner_jaxprs(equation: core.JaxprEqn) -> Iterator[Any]:
+    return core.jaxprs_in_params(_parameters(equation))
+
+
+# Under `jax_remat3`, a remat is an object inside a general primitive, with parameters of its own.
+
+
+def _kind(equation: core.JaxprEqn) -> str:
+    inside = equation.params.get("_prim")
+    return equation.primitive.name if inside is None else type(inside).__name__
+
+
+def _parameters(equation: core.JaxprEqn) -> dict[str, Any]:
+    return getattr(equation.params.get("_prim"), "params", equation.params)
 
 
 def _run_tag(equation: core.JaxprEqn, inputs: list[Any], keep: Keep) -> tuple[list[Any], Kept]:
@@ -74,7 +94,7 @@ class _Body:
     """An equation's jaxpr as a function of arrays alone. The labels come out by the side."""
 
     def __init__(self, equation: core.JaxprEqn, keep: Keep) -> None:
-        self._program, self._keep = equation.params["jaxpr"], keep
+        self._program, self._keep = _parameters(equation)["jaxpr"], keep
         self.labels: list[Any] = []
 
     def __call__(self, arguments: list[Any]) -> tuple[list[Any], list[Array]]:
@@ -85,7 +105,7 @@ class _Body:
 
 def _run_remat(equation: core.JaxprEqn, inputs: list[Any], keep: Keep) -> tuple[list[Any], Kept]:
     body = _Body(equation, keep)
-    outputs, values = jax.checkpoint(body, policy=equation.params["policy"])(inputs)
+    outputs, values = jax.checkpoint(body, policy=_parameters(equation)["policy"])(inputs)
     return outputs, list(zip(body.labels, values, strict=True))
 
 
@@ -113,4 +133,10 @@ def _run_scan(equation: core.JaxprEqn, inputs: list[Any], keep: Keep) -> tuple[l
     return [*carry, *ys], [(label, stack[i]) for i in steps for label, stack in labelled]
 
 
-_RULES = {_tag.name: _run_tag, "jit": _run_jit, "remat2": _run_remat, "scan": _run_scan}
+_RULES = {
+    _tag.name: _run_tag,
+    "jit": _run_jit,
+    "remat2": _run_remat,
+    "RematTraced": _run_remat,
+    "scan": _run_scan,
+}

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import fnmatch
+import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -69,8 +70,13 @@ class Selection:
         is_inside_a_match = any(selector in picked for _, picked in self._running)
         return fnmatch.fnmatchcase(name, selector) and not is_inside_a_match
 
-    def name(self, kept: Sequence[tuple[Output, Any]]) -> OrderedDict[str, Any]:
-        """The arrays by name. JAX would sort the keys of a plain dict."""
+    def name(
+        self, kept: Sequence[tuple[Output, Any]], unclear: Sequence[tuple[Output, tuple]] = ()
+    ) -> OrderedDict[str, Any]:
+        """The arrays by name. JAX would sort the keys of a plain dict.
+
+        `unclear` has the shapes of those that could not be pooled, as their channels are unknown.
+        """
         totals, calls = Counter(output[:2] for output, _ in kept), Counter[tuple]()
         layers, served, names = OrderedDict(), set(), list(self._called)
         for output, array in kept:
@@ -81,6 +87,16 @@ class Selection:
                 if not _names_a_part(one, output.module) or one in (name, output.module + call):
                     layers[name] = array
                     served.add(one)
+        for output, shape in unclear:
+            problem = (
+                f"cannot tell which axis of {output.module}{output.part}, of shape {shape}, holds "
+                f"the channels. Name its axes, as in axes={{{output.module!r}: "
+                f"'BC{'DHW'[2 - len(shape) :]}'}}, or pass a function as pool."
+            )
+            if not served.issuperset(output.selectors):
+                raise ValueError(problem)
+            if not all(_names_a_part(one, output.module) for one in output.selectors):
+                warnings.warn(f"a layer is left out: {problem}", stacklevel=2)
         for one in self._selectors:
             if one not in served:
                 raise ValueError(self._explain(one, names))
@@ -93,9 +109,9 @@ class Selection:
         is_part = any(_names_a_part(selector, name) for name in self._called)
         if selector in self._matched and not is_part:
             return (
-                f"{asked} gave no array with one row per example. Examples must be on the first "
-                "axis, and a Flax module cannot be read inside cond, while_loop, shard_map or a "
-                "custom derivative. Choose a module around it."
+                f"{asked} gave no array with one row per example. Choose a module around it, "
+                "or name its axes with axes=. A Flax module cannot be read inside cond, "
+                "while_loop, shard_map or a custom derivative."
             )
         nearest = difflib.get_close_matches(str(selector), dict.fromkeys(names), 5, cutoff=0)
         return f"{asked} matches nothing that the model calls. The nearest names are {nearest}."

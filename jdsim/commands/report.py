@@ -1,7 +1,11 @@
-"""Scores as the command line shows them."""
+"""Results as the command line prints, saves and draws them."""
 
+import contextlib
 import itertools
+import json
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import xarray
@@ -9,16 +13,112 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from jdsim import io
+from jdsim.commands.files import Diagnosed, warn_ruled
 from jdsim.core.measure import Measure
-from jdsim.core.options import name_of
-from jdsim.stats.diagnostics import Diagnosis
+from jdsim.stats.diagnostics import LARGE_TOP_SHARE, Diagnosis
 from jdsim.stats.intervals import sweep_intervals
 from jdsim.storage.atomic import replacing
 
 _UNLIMITED_WIDTH = 10**6
 
 
-def columns(scores: xarray.DataArray, measure: Measure, level: float) -> list[xarray.DataArray]:
+def sweeps(
+    results: dict[Measure, xarray.DataArray], level: float, out: Path | None, plot: Path | None
+) -> None:
+    table = [column for one, scores in results.items() for column in _columns(scores, one, level)]
+    _print_scores(table)
+    if out:
+        io.save(table[0] if len(table) == 1 else xarray.Dataset({c.name: c for c in table}), out)
+    if plot:
+        save_picture(list(results.values()), plot, level)
+
+
+def comparison(result: xarray.Dataset, out: Path | None, plot: Path | None) -> None:
+    """What `jdsim.compare` returns. CSV has no place for its choices, so they go beside it."""
+    console = _console()
+    for title in json.loads(result.attrs["measures"]):
+        # Models often have more blocks than a terminal has columns, so the longer side goes down.
+        dims = sorted("xy", key=lambda dim: -result.sizes[dim])
+        scores, marks = (result[name].transpose(*dims) for name in (title, f"{title}_above_chance"))
+        console.print(_matrix(scores, digits=2, marks=marks.values))
+    console.print(f"* above every pair of untrained networks, on {result.attrs['n']} examples")
+    for side in "xy":
+        ruled = result[side][result[f"{side}_top_share"] > LARGE_TOP_SHARE].values
+        warn_ruled([f"{result.attrs[f'{side}_model']} {layer}" for layer in ruled])
+    if out:
+        io.save(result, out)
+        if out.suffix.lower() == ".csv":
+            with replacing(out.with_name(f"{out.name}.json")) as path:
+                path.write_text(json.dumps(result.attrs, indent=1), encoding="utf-8")
+    if plot:
+        with _drawing(plot) as pictures:
+            pictures.comparison(result)
+
+
+def diagnoses(found: list[Diagnosed], out: Path | None) -> None:
+    if not found:
+        return
+    rows = {(name, title): _fields(diagnosis) for name, title, diagnosis in found}
+    fields = list(dict.fromkeys(field for row in rows.values() for field in row))
+    table = _table("layer", "measure", *fields)
+    for (name, title), row in rows.items():
+        cells = (f"{row.get(f, np.nan):.{0 if f == 'bic_degree' else 4}f}" for f in fields)
+        table.add_row(_printable(name), title, *cells)
+    _console().print(table)
+    if out:
+        import pandas
+
+        frame = pandas.DataFrame.from_dict(rows, "index").rename_axis(["layer", "measure"])
+        io.save(frame.to_xarray(), out)
+
+
+def shapes(layers: Mapping[str, np.ndarray]) -> None:
+    table = _table("layer", "shape")
+    for name, layer in layers.items():
+        table.add_row(_printable(name), " × ".join(map(str, layer.shape)))
+    _console().print(table)
+
+
+def save_picture(results: list[xarray.DataArray], path: Path, level: float = 0.95) -> None:
+    """Scores against depth if layers were matched, and otherwise heatmaps."""
+    with _drawing(path) as pictures:
+        if "layer" in results[0].dims:
+            pictures.depth(results, level=level)
+        else:
+            pictures.side_by_side(results)
+
+
+@contextlib.contextmanager
+def _drawing(path: Path) -> Iterator[ModuleType]:
+    import matplotlib.pyplot as plt
+
+    from jdsim import plot
+
+    plt.switch_backend("agg")
+    yield plot
+    with replacing(path) as partial_file:
+        plt.savefig(partial_file, format=path.suffix[1:], dpi=110)
+    plt.close()
+
+
+def _fields(d: Diagnosis) -> dict[str, float]:
+    slopes = {f"slope_{i}": slope for i, slope in enumerate(d.slopes, 1) if len(d.slopes) > 1}
+    fields = {
+        "alpha": d.alpha,
+        **slopes,
+        "r2": d.r2,
+        "cubic_r2": d.polynomial_r2[-1],
+        "bic_degree": np.nan if np.isnan(d.bic).any() else 1 + np.argmin(d.bic),
+        "kept": d.kept,
+        "dropped_mass": d.dropped_mass,
+        "top_share": d.top_share,
+        "durbin_watson": d.durbin_watson,
+    }
+    return {name: float(value) for name, value in fields.items()}
+
+
+def _columns(scores: xarray.DataArray, measure: Measure, level: float) -> list[xarray.DataArray]:
     """The scores of all rows and, where there are resamples, the ends of their intervals."""
     if "resample" not in scores.dims:
         return [scores]
@@ -30,45 +130,22 @@ def columns(scores: xarray.DataArray, measure: Measure, level: float) -> list[xa
     ]
 
 
-def print_scores(results: list[xarray.DataArray]) -> None:
+def _print_scores(results: list[xarray.DataArray]) -> None:
     """Each result as a matrix if that fits the terminal, and otherwise all of them a cell a row."""
     console = _console()
-    available, console.width = console.width, _UNLIMITED_WIDTH
     as_matrices = all(
         scores.dims == ("x", "y") and "level" not in scores.attrs for scores in results
     )
     tables = [_matrix(scores) for scores in results if as_matrices]
-    if not tables or any(console.measure(table).maximum > available for table in tables):
+    if not tables or any(console.measure(table).maximum > Console().width for table in tables):
         tables = [_cells(results)]
     for table in tables:
         console.print(table)
 
 
-def print_diagnoses(diagnoses: list[tuple[str, Measure, Diagnosis]]) -> None:
-    table = _table(
-        "layer",
-        "measure",
-        "alpha",
-        "r2",
-        "cubic r2",
-        "BIC degree",
-        "kept",
-        "dropped",
-        "Durbin-Watson",
-    )
-    for name, measure, d in diagnoses:
-        degree = "nan" if np.isnan(d.bic).any() else str(1 + np.argmin(d.bic))
-        fit = (f"{value:.4f}" for value in (d.alpha, d.r2, d.polynomial_r2[-1]))
-        rest = (f"{value:.4f}" for value in (d.kept, d.dropped_mass, d.durbin_watson))
-        table.add_row(_printable(name), name_of(measure), *fit, degree, *rest)
-    console = _console()
-    console.width = _UNLIMITED_WIDTH
-    console.print(table)
-
-
 def _console() -> Console:
-    # Names are the user's text, never markup.
-    return Console(markup=False, emoji=False, highlight=False)
+    # Names are the user's text, never markup, and are never cut short.
+    return Console(markup=False, emoji=False, highlight=False, width=_UNLIMITED_WIDTH)
 
 
 def _table(*headers: object) -> Table:
@@ -79,34 +156,26 @@ def _printable(name: object) -> str:
     return str(name) if str(name).isprintable() else repr(str(name))
 
 
-def _matrix(scores: xarray.DataArray) -> Table:
-    table = _table(scores.name, *scores["y"].values)
-    for name, row in zip(scores["x"].values, scores.values, strict=True):
-        table.add_row(_printable(name), *(f"{value:.4f}" for value in row))
+def _matrix(scores: xarray.DataArray, digits: int = 4, marks: np.ndarray | None = None) -> Table:
+    down, across = (scores[dim].values for dim in scores.dims)
+    stars = np.where(np.zeros(scores.shape) if marks is None else marks, "*", "")
+    table = _table(scores.name, *across)
+    for name, row, own in zip(down, scores.values, stars, strict=True):
+        table.add_row(_printable(name), *map(f"{{:.{digits}f}}{{}}".format, row, own))
     return table
 
 
 def _cells(results: list[xarray.DataArray]) -> Table:
-    dims = results[0].dims
-    table = _table(*dims, *(scores.name for scores in results))
-    labels = itertools.product(*(results[0][dim].values for dim in dims))
+    first = results[0]
+    # Matched layers of different names show both.
+    partners = (
+        [first["y"].broadcast_like(first).values.ravel()]
+        if "y" in first.coords.keys() - set(first.dims)
+        else []
+    )
+    table = _table(*first.dims, *["y"] * len(partners), *(scores.name for scores in results))
+    labels = itertools.product(*(first[dim].values for dim in first.dims))
     rows = np.transpose([scores.values.ravel() for scores in results])
-    for names, values in zip(labels, rows, strict=True):
-        table.add_row(*map(_printable, names), *(f"{value:.4f}" for value in values))
+    for names, values, *partner in zip(labels, rows, *partners, strict=True):
+        table.add_row(*map(_printable, (*names, *partner)), *(f"{value:.4f}" for value in values))
     return table
-
-
-def save_picture(results: list[xarray.DataArray], path: Path, level: float = 0.95) -> None:
-    """Scores against depth if layers were matched, and otherwise heatmaps."""
-    import matplotlib.pyplot as plt
-
-    from jdsim import plot
-
-    plt.switch_backend("agg")
-    if "layer" in results[0].dims:
-        plot.depth(results, level=level)
-    else:
-        plot.side_by_side([scores.isel(resample=0, missing_dims="ignore") for scores in results])
-    with replacing(path) as partial_file:
-        plt.savefig(partial_file, format=path.suffix[1:], dpi=110)
-    plt.close()

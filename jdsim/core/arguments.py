@@ -93,23 +93,11 @@ def working_dtype(array: Checked) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
 
 
-def for_device(array: Checked, name: str, mask: CheckedMask = None) -> Checked:
-    """Convert what JAX would refuse, or silently wrap, flush to zero or overflow."""
-    if isinstance(array, jax.Array) or (array.dtype.itemsize <= 4 and array.dtype.isnative):
-        return array
-    dtype = working_dtype(array)
-    if array.dtype.itemsize > dtype.itemsize and array.dtype.kind == "f":
-        kept = array if known(mask) is None else array[known(mask)]
-        largest, limits = max(kept.max(initial=0), -kept.min(initial=0)), np.finfo(dtype)
-        in_range = float(limits.tiny / limits.eps) <= largest <= float(limits.max)
-        if largest and np.isfinite(largest) and not in_range:
-            raise ValueError(
-                f"{name} reaches {largest:.1e}, outside the range of {dtype}, in which JAX "
-                "computes. Divide it by that value, which changes no score, or turn on "
-                "jax_enable_x64."
-            )
-    with np.errstate(over="ignore"):
-        return array.astype(dtype, copy=False)
+def is_concrete(array: Checked) -> bool:
+    """Whether its values can be looked at: it is not traced, and no stand-in for a shape."""
+    if isinstance(array, jax.Array):
+        return not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
+    return any(array.strides)
 
 
 def width(value: Any) -> int:

@@ -1,6 +1,7 @@
 """Check the arguments of one call against each other and against the measure."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -11,9 +12,8 @@ from jdsim.core.arguments import (
     CheckedMask,
     Data,
     as_mask,
-    as_rows,
     check_same_rows,
-    for_device,
+    is_concrete,
     known,
     width,
     working_dtype,
@@ -21,6 +21,7 @@ from jdsim.core.arguments import (
 from jdsim.core.confounders import Confounders, map_named, members_of, once_each
 from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
 from jdsim.core.protocol import Protocol
+from jdsim.core.row_labels import RowLabels
 
 
 class Operand(NamedTuple):
@@ -45,17 +46,26 @@ def check_measure(measure: object) -> None:
 
 
 def shapes(
-    measure: Protocol, given: Sequence[Operand], mask: Data
+    measure: Protocol, given: Sequence[Operand], mask: Data, labels: RowLabels | None = None
 ) -> tuple[list[Operand], CheckedMask]:
     """The operands as arrays that fit each other. Those that shared a confounder still share it."""
     check_measure(measure)
-    arrays = {o.name: as_rows(o.data, o.name, square=measure.data_kind.is_square) for o in given}
+    kind, labels = measure.data_kind, labels or RowLabels()
+    for operand in given:
+        labels.check(operand.data, operand.name, square=kind.is_square)
+        if measure.deconfounded:
+            labels.check(operand.inputs, operand.inputs_name, square=kind.is_square)
+    arrays = {o.name: kind.accept(o.data, o.name) for o in given}
     confounders = once_each(
         lambda o: (o.inputs_name, confounder(measure, o.inputs, o.inputs_name)),
         given,
         attrgetter("inputs"),
     )
     mask = _shared_rows(measure, arrays | dict(confounders), mask)
+    for name, array in arrays.items():
+        if is_concrete(array):
+            kind.warn_about(array, name)
+            measure.warn_about(array, name)
     named = zip(given, confounders, strict=True)
     return [Operand(o.name, arrays[o.name], *inputs) for o, inputs in named], mask
 
@@ -68,10 +78,10 @@ def operands(
     for operand in checked:
         check_size(measure, operand.data, operand.inputs)
     ready = once_each(
-        lambda o: _for_device(o.inputs, o.inputs_name, mask), checked, attrgetter("inputs")
+        lambda o: _for_device(measure, o.inputs, o.inputs_name, mask), checked, attrgetter("inputs")
     )
     return [
-        o._replace(data=for_device(o.data, o.name, mask), inputs=inputs)
+        o._replace(data=measure.data_kind.for_device(o.data, o.name, mask), inputs=inputs)
         for o, inputs in zip(checked, ready, strict=True)
     ], mask
 
@@ -90,11 +100,12 @@ def pair(
 
 
 def inputs_alone(measure: Protocol, inputs: Data, mask: Data) -> tuple[Inputs, CheckedMask]:
+    RowLabels().check(inputs, "inputs", square=measure.data_kind.is_square)
     checked = confounder(measure, inputs, "inputs")
     mask = _shared_rows(measure, {"inputs": checked}, mask)
     for member in () if isinstance(checked, PreparedInputs) else members_of(checked):
         check_size(measure, member, None)
-    return _for_device(checked, "inputs", mask), mask
+    return _for_device(measure, checked, "inputs", mask), mask
 
 
 def check_size(measure: Protocol, x: Checked, inputs: Inputs) -> None:
@@ -104,10 +115,28 @@ def check_size(measure: Protocol, x: Checked, inputs: Inputs) -> None:
 
 
 def by_name(
-    values: Mapping | Sequence, values_name: str, side: str, names: list, needed: Iterable
+    values: Mapping | Sequence,
+    values_name: str,
+    side: str,
+    names: list,
+    needed: Iterable,
+    listed_for: Sequence = (),
 ) -> Mapping:
-    """One confounder for each of a side's `names`, as a mapping with all that are `needed`."""
+    """One confounder for each of a side's `names`, as a mapping with all that are `needed`.
+
+    `listed_for` has the names of xs, if ys borrows a list of confounders that was made for those.
+    """
+    needed = list(needed)
     if isinstance(values, Sequence):
+        if len(values) == len(listed_for) and set(needed) <= set(listed_for):
+            return dict(zip(listed_for, values, strict=True))
+        if moved := [
+            n for i, n in enumerate(names) if n in listed_for and listed_for.index(n) != i
+        ]:
+            raise ValueError(
+                f"{values_name} is a list, but {moved[0]!r} has one place in xs and another in ys. "
+                "Pass a mapping by name, or inputs_y."
+            )
         if len(values) != len(names):
             raise ValueError(
                 f"{values_name} lists {len(values)} confounders, but {side} has {len(names)} "
@@ -122,10 +151,14 @@ def by_name(
     return values
 
 
-def for_each(inputs: Data, inputs_name: str, side: str, names: list) -> list[tuple[str, Data]]:
+def for_each(
+    inputs: Data, inputs_name: str, side: str, names: list, listed_for: Sequence = ()
+) -> list[tuple[str, Data]]:
     """The confounder of each named layer, with the name that errors give it."""
     if isinstance(inputs, Confounders):
-        columns = [for_each(member, inputs_name, side, names) for member in inputs.members]
+        columns = [
+            for_each(member, inputs_name, side, names, listed_for) for member in inputs.members
+        ]
         # The longest name is that of a member which differs between layers, if one does.
         return [
             (max((name for name, _ in row), key=len), Confounders(*(value for _, value in row)))
@@ -133,7 +166,7 @@ def for_each(inputs: Data, inputs_name: str, side: str, names: list) -> list[tup
         ]
     if not isinstance(inputs, Mapping | Sequence):
         return [(inputs_name, inputs)] * len(names)
-    named = by_name(inputs, inputs_name, side, names, names)
+    named = by_name(inputs, inputs_name, side, names, names, listed_for)
     return [(f"{inputs_name}[{name!r}]", named[name]) for name in names]
 
 
@@ -169,15 +202,18 @@ def confounder(measure: Protocol, inputs: Data, name: str) -> Inputs:
             raise TypeError(f"{name} is prepared. Pass raw members, and prepare the Confounders.")
         if isinstance(member, Mapping):
             raise TypeError(f"{name} is a mapping, but there is only one layer. Pass its array.")
-        return as_rows(member, name, square=measure.data_kind.is_square)
+        array = measure.data_kind.accept(member, name)
+        if is_concrete(array):
+            measure.data_kind.warn_about(array, name)
+        return array
 
     return map_named(as_member, inputs, name)
 
 
-def _for_device(inputs: Inputs, name: str, mask: CheckedMask) -> Inputs:
+def _for_device(measure: Protocol, inputs: Inputs, name: str, mask: CheckedMask) -> Inputs:
     if isinstance(inputs, PreparedInputs):
         return inputs
-    return map_named(lambda member, name: for_device(member, name, mask), inputs, name)
+    return map_named(partial(measure.data_kind.for_device, mask=mask), inputs, name)
 
 
 def _shared_rows(measure: Protocol, values: Mapping[str, Inputs], mask: Data) -> CheckedMask:

@@ -6,17 +6,19 @@ from functools import partial
 import jax
 import numpy as np
 
-from jdsim.core.arguments import Checked, as_matrix, for_device
+from jdsim.core.arguments import Checked, as_matrix
 from jdsim.core.data_kinds import Features
 from jdsim.linalg.column_sums import ColumnSum, add
 from jdsim.linalg.normalize import Mask
+
+MAX_BLOCK_COLUMNS = 4096
 
 
 def sum_columns(
     kind: Features,
     array: Checked,
     name: str,
-    block_columns: int,
+    block_columns: int = MAX_BLOCK_COLUMNS,
     place: Callable[[Checked], Checked] = lambda block: block,
     mask: Mask = None,
 ) -> ColumnSum:
@@ -25,7 +27,7 @@ def sum_columns(
     flat = array.reshape(len(array), -1, order="A" if isinstance(array, np.ndarray) else "C")
     total = None
     for start in range(0, flat.shape[1], block_columns):
-        block = place(for_device(flat[:, start : start + block_columns], name))
+        block = place(kind.for_device(flat[:, start : start + block_columns], name))
         # Waiting keeps blocks from queueing up in memory.
         total = jax.block_until_ready(add_block(kind, total, block, mask))
     assert total is not None

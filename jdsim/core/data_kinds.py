@@ -1,5 +1,6 @@
 """What a measure reads: features, Grams or distances. The kind says how to clean and take rows."""
 
+import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jdsim.core.arguments import Checked, CheckedMask, Data, as_rows
+from jdsim.core.conversion import for_device
 from jdsim.linalg.centering import double_center
 from jdsim.linalg.column_sums import ColumnSum, sum_gram, sum_squared_distances
 from jdsim.linalg.guards import above_noise
@@ -14,6 +17,8 @@ from jdsim.linalg.normalize import Flag, Mask, keep_pairs, keep_rows, zero_unles
 from jdsim.linalg.products import dot
 
 Indices = Int[Array | np.ndarray, " rows"]
+
+_INSPECTED_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,18 @@ class Features:
     is_square: ClassVar[bool] = False
     # Whether an n×n `ColumnSum`, added up a block of columns at a time, can stand in for the data.
     is_summable: ClassVar[bool] = False
+    # Whether adding a constant to a column changes no score.
+    ignores_offsets: ClassVar[bool] = False
+
+    def accept(self, value: Data, name: str) -> Checked:
+        """What the user passed as an array of this kind, or an error."""
+        return as_rows(value, name, square=self.is_square)
+
+    def warn_about(self, array: Checked, name: str) -> None:
+        """Warn if the values look like another kind of data."""
+
+    def for_device(self, array: Checked, name: str, mask: CheckedMask = None) -> Checked:
+        return for_device(array, name, mask, ignores_offsets=self.ignores_offsets)
 
     def clean(self, x: Float[Array, "n p"], mask: Mask) -> tuple[Float[Array, "n p"], Flag]:
         """`x` with zeros for its masked rows, or for all if one is not finite, and that flag."""
@@ -44,7 +61,14 @@ class Features:
 
 
 @dataclass(frozen=True)
-class LinearFeatures(Features):
+class CenteredFeatures(Features):
+    """Features that the measure centres."""
+
+    ignores_offsets = True
+
+
+@dataclass(frozen=True)
+class LinearFeatures(CenteredFeatures):
     """Features of which only the centred linear Gram matters."""
 
     is_summable = True
@@ -70,7 +94,7 @@ class LinearFeatures(Features):
 
 
 @dataclass(frozen=True)
-class EuclideanFeatures(Features):
+class EuclideanFeatures(CenteredFeatures):
     """Features of which only the Euclidean distances between rows matter."""
 
     is_summable = True
@@ -88,12 +112,23 @@ class Grams(Features):
 
     is_square = True
 
+    def warn_about(self, array: Checked, name: str) -> None:
+        block = leading_block(array)
+        size = np.abs(block).max()
+        if not np.isfinite(size):
+            return
+        if np.abs(block - block.T).max() > 1e-3 * size:
+            warnings.warn(
+                f"{name} is not symmetric, so its mean with its transpose is used.", stacklevel=2
+            )
+        elif size and block.min() >= -1e-6 * size and np.diagonal(block).max() <= 1e-6 * size:
+            warnings.warn(
+                f"{name} is zero on its diagonal, so it looks like distances, which score about -1 "
+                "against the Gram they stand for. Use RSA, or pass -0.5 times their squares.",
+                stacklevel=2,
+            )
 
-@dataclass(frozen=True)
-class Distances(Features):
-    """Precomputed n×n distances, of which only the strict upper triangle is read."""
 
-    is_square = True
-
-    def take_rows(self, x: Any, rows: Indices) -> Any:
-        return x[rows[:, None].clip(max=rows), rows[:, None].clip(min=rows)]
+def leading_block(matrix: Checked) -> Float[np.ndarray, "m m"]:
+    """Enough of a square matrix to tell what it holds."""
+    return np.asarray(matrix[:_INSPECTED_ROWS, :_INSPECTED_ROWS], np.float64)

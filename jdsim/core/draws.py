@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jdsim.core.arguments import check_count
+from jdsim.core.groups import Groups
 from jdsim.core.prepared import PreparedInputs
 
 _MIN_RESAMPLES = 10
@@ -50,10 +51,15 @@ def check_raw(name: str, value: object) -> None:
         )
 
 
-def half_sample(key: PRNGKeyArray, index: Int[Array, ""] | int, n: int) -> Int[Array, " half"]:
+def half_sample(
+    key: PRNGKeyArray, index: Int[Array, ""] | int, n: int, groups: Groups | None = None
+) -> Int[Array, " half"]:
     """The rows of one half, in order. Halves 2i and 2i + 1 are the two sides of one split.
 
     Drawing with replacement would duplicate rows, and duplicates inflate every score.
     """
-    order = jax.random.permutation(jax.random.fold_in(key, index // 2), n)
+    key = jax.random.fold_in(key, index // 2)
+    if groups is not None:
+        return jnp.sort(groups.half(key, index % 2))
+    order = jax.random.permutation(key, n)
     return jnp.sort(order[: n - n % 2].reshape(2, -1)[index % 2])

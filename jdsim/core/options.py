@@ -28,7 +28,7 @@ def name_of(measure: Protocol) -> str:
 def options(measure: Protocol) -> Attributes:
     """All that decides a measure's scores, in types that netCDF holds.
 
-    Stores hash this. So a new option of a released measure must be left out at its default.
+    Stores hash this. So a new option of a released measure must be a `later_option`.
     """
     described: Attributes = {"measure": name_of(measure)}
     if not _is_ours(type(measure)):

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jdsim.core.arguments import DEFAULT_MAX_BYTES, check_positive
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, check_positive
 from jdsim.core.costs import Cost, traced_cost
 from jdsim.core.data_kinds import Features, Indices
 from jdsim.linalg.column_sums import Rows
@@ -27,9 +27,12 @@ Permuter = Callable[[Indices], Any]
 _BUILT_ON = {
     "embed": (
         *("embed_rows", "data_kind", "mask_obstacle", "estimate_cost", "permuter"),
-        *("on_split_rows", "on_moments", "zero_columns_are_free"),
+        *("on_split_rows", "on_moments", "zero_columns_are_free", "weighs_rows_by_scale"),
     ),
-    "score": ("score_table", "symmetric", "score_range", "on_moments", "zero_columns_are_free"),
+    "score": (
+        *("score_table", "score_pooled", "symmetric", "score_range"),
+        *("on_moments", "zero_columns_are_free", "weighs_rows_by_scale"),
+    ),
 }
 
 
@@ -38,9 +41,15 @@ def cost_option(default: Any) -> Any:
     return field(default=default, metadata={"cost": True})
 
 
+def later_option(default: Any) -> Any:
+    """A field added to a released measure. At its default it is no part of a store's keys."""
+    return field(default=default, metadata={"later": True})
+
+
 def scoring_options(measure: "Protocol") -> dict[str, Any]:
     """The options that decide a measure's scores."""
-    return {f.name: getattr(measure, f.name) for f in fields(measure) if "cost" not in f.metadata}
+    values = ((f, getattr(measure, f.name)) for f in fields(measure) if "cost" not in f.metadata)
+    return {f.name: value for f, value in values if "later" not in f.metadata or value != f.default}
 
 
 class Embedded(NamedTuple):
@@ -117,6 +126,9 @@ class Protocol:
         """Why the measure takes no mask, or None if it takes one."""
         return f"{type(self).__name__} takes no mask"
 
+    def warn_about(self, layer: Checked, name: str) -> None:
+        """Warn of a layer whose score would mislead. It is called only where values are known."""
+
     def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
         """For a layer of p columns and confounders of p0 in all, which is 0 if there are none."""
         return _cost_of_program(self, n, p)
@@ -148,12 +160,23 @@ class Protocol:
         """Equal for measures whose prepared values can be compared with each other."""
         options = scoring_options(self).values()
         kinds = tuple(o.prepared_kind if isinstance(o, Protocol) else o for o in options)
-        return type(self), kinds
+        return type(self), kinds  # type: ignore[return-value]
 
     @property
     def inputs_kind(self) -> Hashable:
         """Equal for measures that can use each other's prepared confounders."""
         return self.prepared_kind
+
+    # What some statistics need.
+
+    @property
+    def weighs_rows_by_scale(self) -> bool:
+        """Whether scaling a centred row by √w counts it w times, as `influence` assumes."""
+        return False
+
+    def score_pooled(self, values: list[Any], pools: Float[Array, "k m m"]) -> Float[Array, "k m"]:
+        """Each of m embeddings against the mean of those that its row in each of `pools` marks."""
+        raise ValueError(f"{self} has no mean of several layers. Use the RSA or the CKA family.")
 
     # Fast paths.
 

@@ -5,16 +5,15 @@ import os
 import shutil
 import tarfile
 import tempfile
-import urllib.error
-import urllib.request
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from jdsim.datasets.checksums import CHECKSUMS
+
 Folder = str | os.PathLike | None
 
 _ARCHIVES: dict[str, dict] = {".gz": {"filter": "data"}, ".tar": {"filter": "data"}, ".zip": {}}
-_TIMEOUT_SECONDS = 60
 
 
 def search(folder: str | os.PathLike, pattern: str) -> list[Path]:
@@ -42,28 +41,21 @@ def _download(url: str) -> Path:
     name = url.rsplit("/", 1)[1]
     if (cache / name).is_dir():
         return cache / name
+    import pooch
+
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=cache) as scratch:
-        file = Path(scratch, "content", name)
-        file.parent.mkdir()
+        content = Path(scratch, "content")
         try:
-            with (
-                urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as reply,
-                file.open("wb") as f,
-            ):
-                shutil.copyfileobj(reply, f)
-                if reply.length:
-                    raise OSError("the connection closed early")
+            file = Path(pooch.retrieve(url, CHECKSUMS.get(name), name, content))
             if file.suffix in _ARCHIVES:
-                shutil.unpack_archive(file, file.parent, **_ARCHIVES[file.suffix])
+                shutil.unpack_archive(file, content, **_ARCHIVES[file.suffix])
                 file.unlink()
-        except (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
-            if isinstance(error, urllib.error.HTTPError):
-                error.close()
+        except (OSError, ValueError, EOFError, tarfile.TarError, zipfile.BadZipFile) as error:
             raise OSError(
                 f"cannot download {url}: {error}. Pass folder= to read a copy of it."
             ) from error
-        file.parent.replace(cache / name)
+        content.replace(cache / name)
     return cache / name
 
 

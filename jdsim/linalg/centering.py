@@ -4,9 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jdsim.linalg.forms import Dense, Factor, Form
+from jdsim.linalg.forms import Dense, Factor, Form, diagonal, squared_norm
 from jdsim.linalg.normalize import Mask, count_rows, keep_pairs, keep_rows
 from jdsim.linalg.products import matmul
+
+# A row is an outlier if its squared norm is this many times the mean.
+_OUTLIER = 4
+# The diagonal's share of a squared norm above which it cannot be subtracted.
+_SPIKY = 0.8
 
 
 def double_center(k: Float[Array, "n n"], mask: Mask = None) -> Float[Array, "n n"]:
@@ -22,16 +27,34 @@ def u_center(form: Form, mask: Mask = None) -> Form:
     A dense form must be symmetric, and a factor's columns centred.
     """
     if isinstance(form, Factor):
-        n = jnp.maximum(count_rows(form.left, mask), 3)
-        diagonal = jnp.sum(form.left**2, axis=1, keepdims=True)
-        mean = diagonal.sum() / n
-        removed = jnp.sqrt(n / (n - 2)) * (diagonal - mean) + jnp.sqrt(n / (n - 1)) * mean
-        return Factor(form.left, removed=keep_rows(removed, mask)[:, 0])
+        return _u_centered_factor(form.left, mask)
     n = jnp.maximum(count_rows(form.matrix, mask), 3)
     off_diagonal = ~jnp.eye(len(form.matrix), dtype=bool)
     k = jnp.where(off_diagonal, form.matrix, 0)
     effect = _row_effects(k.sum(1), n)
     return Dense(keep_pairs(jnp.where(off_diagonal, k - (effect[:, None] + effect), 0), mask))
+
+
+def _u_centered_factor(centered: Float[Array, "n p"], mask: Mask) -> Factor:
+    # U-centring removes any shift of the rows. One outlier drags the mean far from all others, and
+    # that shift would have to cancel. So start from the mean of the ordinary rows.
+    x, n = centered, jnp.maximum(count_rows(centered, mask), 3)
+    ordinary = jnp.ones(len(x), bool) if mask is None else mask
+    for _ in range(2):
+        norms = jnp.where(ordinary, jnp.sum(x**2, axis=1), 0)
+        ordinary &= norms * ordinary.sum() <= _OUTLIER * norms.sum()
+        mean = keep_rows(x, ordinary).sum(0) / jnp.maximum(ordinary.sum(), 1).astype(x.dtype)
+        x = keep_rows(x - mean, mask)
+
+    # The sum of the other rows. An entry that rules its column is never added and taken off again.
+    rules = jnp.abs(x) > 0.75 * jnp.abs(x).sum(0)
+    others = jnp.where(rules, jnp.where(rules, 0, x).sum(0), x.sum(0) - x)
+    sums = jnp.sum(x * others, axis=1, keepdims=True)
+    mean = sums.sum() / n
+    removed = jnp.sqrt(2 / (n - 2)) * (sums - mean) + mean / jnp.sqrt(n - 1)
+    on_diagonal = jnp.sum(diagonal(Factor(x)) ** 2)
+    spiky = on_diagonal > _SPIKY * squared_norm(Factor(x))
+    return Factor(x, removed=keep_rows(removed, mask)[:, 0], spiky=spiky)
 
 
 def u_centered_rows(form: Factor, rows: Int[np.ndarray, " m"]) -> Float[Array, "m n"]:

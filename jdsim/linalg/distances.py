@@ -5,13 +5,27 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.guards import divide_or_zero, eps, sqrt_or_zero, with_gradient_of
-from jdsim.linalg.normalize import Mask, rescale, shift_to_middle, unit_scale
+from jdsim.linalg.normalize import (
+    Mask,
+    count_rows,
+    keep_pairs,
+    keep_rows,
+    rescale,
+    shift_to_middle,
+    unit_scale,
+)
 from jdsim.linalg.products import outer
 
 # Rows this narrow can lie very close together, and subtracting them costs no more than a Gram.
 _MAX_SUBTRACTED_WIDTH = 16
 # A Gram gives the distance between equal rows as up to this many roundings of their norms.
 _EQUAL_ROWS_ROUNDINGS = 4
+# A squared distance under this share of its rows' squared norms has lost three digits in a Gram.
+BLURRED = 2.0**-10
+# Blurred pairs matter if they are this share of all, or this far out against a typical row.
+_MANY_PAIRS = 0.02
+_FAR_OUT = 100
+_COLUMNS_AT_ONCE = 8
 # Below this, 1 - cos has lost too many digits.
 _NEARLY_PARALLEL = 2.0**-6
 
@@ -25,12 +39,54 @@ def squared_distances(
     gram = outer(shifted * scale)
     norms = jnp.diagonal(gram)[:, None] + jnp.diagonal(gram)
     by_gram = norms - 2 * gram
+    points = jax.lax.stop_gradient(keep_rows(x / 2, mask))
     if x.shape[1] <= _MAX_SUBTRACTED_WIDTH:
-        terms = (((column[:, None] - column) * scale) ** 2 for column in x.T / 2)
-        exact = sum(terms, start=jnp.zeros_like(gram))
+        exact = _subtracted(points, scale)
     else:
-        exact = jnp.where(by_gram > _EQUAL_ROWS_ROUNDINGS * eps(x) * norms, by_gram, 0)
+        rounded = jnp.where(by_gram > _EQUAL_ROWS_ROUNDINGS * eps(x) * norms, by_gram, 0)
+        rounded, own_norms = jax.lax.stop_gradient((rounded, jnp.diagonal(gram)))
+        exact = _subtracted_if(_has_lost_digits(rounded, own_norms, mask), points, scale, rounded)
     return with_gradient_of(exact, by_gram), scale / 2
+
+
+def _subtracted(points: Float[Array, "n k"], scale: Float[Array, "1 1"]) -> Float[Array, "n n"]:
+    first, *others = (((column[:, None] - column) * scale) ** 2 for column in points.T)
+    return sum(others, start=first)
+
+
+def _has_lost_digits(
+    by_gram: Float[Array, "n n"], norms: Float[Array, " n"], mask: Mask
+) -> Bool[Array, ""]:
+    """Whether rows lie in clusters so far from the middle that a Gram blurs the pairs inside them.
+
+    A few blurred pairs among ordinary rows, such as duplicates, move no score.
+    """
+    is_blurred = by_gram < BLURRED * (norms[:, None] + norms)
+    # Each row is that near to itself.
+    counts = keep_pairs(is_blurred, mask).sum(1) - (norms > 0)
+    logs = jnp.log(jnp.where(norms > 0, norms, 1))
+    typical = jnp.exp(logs.sum() / jnp.maximum((norms > 0).sum(), 1))
+    is_common = counts.astype(norms.dtype).sum() > _MANY_PAIRS * count_rows(by_gram, mask) ** 2
+    return is_common | ((counts > 0) & (norms > _FAR_OUT * typical)).any()
+
+
+def _subtracted_if(
+    needed: Bool[Array, ""],
+    points: Float[Array, "n p"],
+    scale: Float[Array, "1 1"],
+    otherwise: Float[Array, "n n"],
+) -> Float[Array, "n n"]:
+    """Exact, but some thirty times slower than a Gram. A loop of no trips costs nothing."""
+    p = points.shape[1]
+
+    def add_columns(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, total = state
+        columns = start + jnp.arange(_COLUMNS_AT_ONCE)
+        block = jnp.where(columns < p, points[:, jnp.minimum(columns, p - 1)], 0)
+        return start + _COLUMNS_AT_ONCE, jnp.where(start > 0, total, 0) + _subtracted(block, scale)
+
+    start = jnp.zeros_like(needed, jnp.int32)
+    return jax.lax.while_loop(lambda s: needed & (s[0] < p), add_columns, (start, otherwise))[1]
 
 
 def angular_distances(

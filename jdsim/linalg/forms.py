@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.products import dot, matmul, outer
+
+_MIN_BLOCK_ROWS = 16
 
 
 @jax.tree_util.register_dataclass
@@ -22,13 +24,15 @@ class Dense:
 class Factor:
     """The matrix `left @ left.T`, or `left @ right.T` where it is indefinite.
 
-    U-centring is an orthogonal projection that would fill the matrix in. So a U-centred factor
-    keeps its columns, and `removed` holds the coordinates of what the projection takes away.
+    U-centring would fill the matrix in. So a U-centred factor keeps its columns, and stands for
+    their matrix without its diagonal, less a projection whose coordinates are `removed`. It is
+    `spiky` if that diagonal is so large that subtracting it would leave only rounding.
     """
 
     left: Float[Array, "n k"]
     right: Float[Array, "n k"] | None = None
     removed: Float[Array, " n"] | None = None
+    spiky: Bool[Array, ""] | None = None
 
     @property
     def columns(self) -> tuple[Float[Array, "n k"], Float[Array, "n k"]]:
@@ -58,7 +62,38 @@ def inner(a: Form, b: Form) -> Float[Array, ""]:
         total = dot(matmul(right.T, other_left), matmul(left.T, other_right))
     if a.removed is None or b.removed is None:
         return total
-    return total - jnp.sum(a.removed * b.removed)
+    quick = total - jnp.sum(diagonal(a) * diagonal(b))
+    off_diagonal = jax.lax.cond(a.spiky | b.spiky, lambda: _off_diagonal(a, b), lambda: quick)  # type: ignore[operator]
+    return off_diagonal - jnp.sum(a.removed * b.removed)
+
+
+def diagonal(form: Factor) -> Float[Array, " n"]:
+    return jnp.sum(jnp.multiply(*form.columns), axis=1)
+
+
+def _off_diagonal(a: Factor, b: Factor) -> Float[Array, ""]:
+    """Σ AᵢⱼBᵢⱼ over i ≠ j, in which no row ever meets itself.
+
+    Each block of rows meets itself entry by entry, and all earlier blocks through their moments.
+    """
+    n, p, q = len(a.left), a.left.shape[1], b.left.shape[1]
+    height = min(n, max(p, q, _MIN_BLOCK_ROWS))
+
+    def blocks(columns: Float[Array, "n k"]) -> Float[Array, "blocks height k"]:
+        return jnp.pad(columns, ((0, -n % height), (0, 0))).reshape(-1, height, columns.shape[1])
+
+    def add_block(earlier: tuple[Array, Array], block: list[Array]) -> tuple[tuple, Array]:
+        a_left, a_right, b_left, b_right = block
+        own = matmul(a_right.T, b_left), matmul(a_left.T, b_right)
+        entries = jnp.where(jnp.eye(height, dtype=bool), 0, matmul(a_left, a_right.T))
+        within = dot(entries, matmul(b_right, b_left.T))
+        across = dot(own[0], earlier[1]) + dot(earlier[0], own[1])
+        return (earlier[0] + own[0], earlier[1] + own[1]), within + across
+
+    zeros = jnp.zeros_like(a.left[0, 0] * b.left[0, 0], shape=(p, q))
+    return jax.lax.scan(add_block, (zeros, zeros), list(map(blocks, a.columns + b.columns)))[
+        1
+    ].sum()
 
 
 def squared_norm(form: Form) -> Float[Array, ""]:

@@ -55,20 +55,29 @@ def _count(chosen: Bool[Array, "n n"]) -> UInt[Array, ""]:
 def _median(values: Float[Array, "n n"], chosen: Bool[Array, "n n"]) -> Float[Array, ""]:
     """The median of the chosen values, which are not negative, or 0 if there are none.
 
-    Such floats order as their bits do, so it is found bit by bit: far faster than XLA's sort.
+    Such floats order as their bits do, so it is found bit by bit: far faster than XLA's sort. A TPU
+    cannot take a float64 apart, so there it is sorted.
     """
     candidates = jnp.where(chosen, jax.lax.stop_gradient(values), jnp.inf)
-    width = jnp.finfo(values.dtype).bits
-    bits = jax.lax.bitcast_convert_type(candidates, f"int{width}")
     count = _count(chosen)
 
-    def set_next_bit(found: Array, bit: Array) -> tuple[Array, None]:
-        trial = found | (1 << bit)
-        return jnp.where(_count(bits < trial) <= (count - 1) // 2, trial, found), None
+    def by_bits(candidates: Float[Array, "n n"], rank: UInt[Array, ""]) -> Float[Array, ""]:
+        width = jnp.finfo(values.dtype).bits
+        bits = jax.lax.bitcast_convert_type(candidates, f"int{width}")
 
-    positions = jnp.arange(width - 2, -1, -1, dtype=bits.dtype)
-    found, _ = jax.lax.scan(set_next_bit, jnp.zeros_like(count, bits.dtype), positions)
-    lower = jax.lax.bitcast_convert_type(found, values.dtype)
+        def set_next_bit(found: Array, bit: Array) -> tuple[Array, None]:
+            trial = found | (1 << bit)
+            return jnp.where(_count(bits < trial) <= rank, trial, found), None
+
+        positions = jnp.arange(width - 2, -1, -1, dtype=bits.dtype)
+        found, _ = jax.lax.scan(set_next_bit, jnp.zeros_like(count, bits.dtype), positions)
+        return jax.lax.bitcast_convert_type(found, values.dtype)
+
+    def by_sorting(candidates: Float[Array, "n n"], rank: UInt[Array, ""]) -> Float[Array, ""]:
+        return jnp.sort(candidates, axis=None)[rank]
+
+    on_tpu = by_sorting if values.dtype == jnp.float64 else by_bits
+    lower = jax.lax.platform_dependent(candidates, (count - 1) // 2, tpu=on_tpu, default=by_bits)
     following = jnp.where(candidates > lower, candidates, jnp.inf).min()
     upper = jnp.where(_count(candidates <= lower) > count // 2, lower, following)
 

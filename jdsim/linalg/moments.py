@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jdsim.linalg.guards import divide_or_zero
-from jdsim.linalg.normalize import Mask, count_rows, first_row, keep_rows, scale_for, spread
+from jdsim.linalg.normalize import Mask, anchor_row, count_rows, keep_rows, scale_for, spread
 from jdsim.linalg.products import matmul, outer
 
 Pair = tuple[int, int]
@@ -65,7 +65,7 @@ def summarize(arrays: Sequence[Float[Array, "n _"]], pairs: Sequence[Pair], mask
     rows = count_rows(arrays[0], mask)
     columns, centered = [], []
     for x in arrays:
-        anchor, extent = (jnp.where(rows > 0, a, 0) for a in (first_row(x, mask), spread(x, mask)))
+        anchor, extent = (jnp.where(rows > 0, a, 0) for a in (anchor_row(x, mask), spread(x, mask)))
         shifted = keep_rows(x / 2 - anchor / 2, mask) * scale_for(extent)
         mean = divide_or_zero(shifted.sum(0), rows)
         columns.append(Columns(anchor, extent, Sum.of(mean)))

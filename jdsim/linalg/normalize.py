@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
@@ -16,7 +17,7 @@ def keep_rows(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
 
 
 def keep_pairs(matrix: Float[Array, "n n"], mask: Mask) -> Float[Array, "n n"]:
-    return matrix if mask is None else jnp.where(mask[:, None] & mask, matrix, 0)
+    return matrix if mask is None else jnp.where(mask[:, None] & mask, matrix, matrix.dtype.type(0))
 
 
 def count_rows(x: Float[Array, "n ..."], mask: Mask) -> Float[Array, ""]:
@@ -32,9 +33,17 @@ def zero_unless_finite(x: Float[Array, "n p"]) -> tuple[Float[Array, "n p"], Boo
 def scale_for(largest: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """The power of two that takes `largest` near 1. Scaling by it rounds nothing."""
     info = jnp.finfo(largest.dtype)
-    exponent = jnp.clip(-jnp.frexp(largest)[1], info.minexp, -info.minexp)
-    bits = (exponent.astype(f"int{info.bits}") + 1 - info.minexp) << info.nmant
-    return jax.lax.bitcast_convert_type(bits, largest.dtype)
+    if info.bits == 32:
+        exponent = jnp.clip(-jnp.frexp(largest)[1], info.minexp, -info.minexp)
+        bits = (exponent.astype(jnp.int32) + 1 - info.minexp) << info.nmant
+        return jax.lax.bitcast_convert_type(bits, largest.dtype)
+    # A TPU cannot take a float64 apart, so the power is multiplied up from the exponent's bits.
+    usable = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 0.5)
+    exponent = jnp.clip(-jnp.floor(jnp.log2(usable)) - 1, info.minexp, -info.minexp)
+    places = np.arange((-info.minexp).bit_length())
+    is_set = (jnp.abs(exponent).astype(jnp.int32)[..., None] >> places) % 2 == 1
+    factors = jnp.where(exponent[..., None] > 0, 2.0 ** (2.0**places), 0.5 ** (2.0**places))
+    return jnp.where(is_set, factors, 1).prod(-1)
 
 
 def unit_scale(x: Float[Array, "n p"], axis: int | None = None) -> Float[Array, "#n #p"]:
@@ -59,9 +68,8 @@ def center(
 
     Masked rows become zero, and all rows do if it was not.
     """
-    # Subtracting a row first is exact for a large offset and for a constant column. Halves
-    # cannot overflow.
-    shifted = keep_rows(x / 2 - first_row(x, mask) / 2, mask) * scale
+    # Halves cannot overflow.
+    shifted = keep_rows(x / 2 - anchor_row(x, mask) / 2, mask) * scale
     mean = shifted.sum(0) / jnp.maximum(count_rows(x, mask), 1)
     finite = jnp.isfinite(mean).all()
     return keep_rows(jnp.where(finite, shifted - mean, 0), mask), finite
@@ -73,6 +81,17 @@ def unit_centered(
     """Centred columns with a Frobenius norm of 1, or zeros if constant, and if `x` was finite."""
     centered, finite = center(x, scale_for(spread(x, mask)), mask)
     return divide_or_zero(centered, sqrt_or_zero(dot(centered, centered))), finite
+
+
+def anchor_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:
+    """A row to subtract before the exact mean is taken. It carries no gradient.
+
+    An entry of the first row is exact for a large offset and for a constant column. But it may be
+    an outlier, which would round away the other rows, so far from the mean it gives way to that.
+    """
+    first, count = first_row(x, mask), jnp.maximum(count_rows(x, mask), 1)
+    mean = jnp.sum(keep_rows(jax.lax.stop_gradient(x), mask) / count, axis=0)
+    return jnp.where(jnp.abs(mean / 2 - first / 2) <= jnp.abs(first) / 16, first, mean)
 
 
 def first_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:

@@ -129,6 +129,7 @@ def factored_residual(k: Factor, k0: Factor) -> Factor:
     For any C it equals Z(XCᵀ - αZ)ᵀ + (X - ZC)Xᵀ. With X ≈ ZC both terms shrink as the residual
     does, where XXᵀ and αZZᵀ would cancel only inside the score, at twice the loss of digits.
     """
+    is_plain = k.removed is None or k0.removed is None
     x, z, alpha = k.left, k0.left, slope(k, k0)
     moments = outer(z.T)
     norm = sqrt_or_zero(dot(moments, moments))
@@ -138,5 +139,6 @@ def factored_residual(k: Factor, k0: Factor) -> Factor:
     return Factor(
         left=jnp.hstack([z, x - matmul(z, c)]),
         right=jnp.hstack([matmul(x, c.T) - alpha * z, x]),
-        removed=None if k.removed is None or k0.removed is None else k.removed - alpha * k0.removed,
+        removed=None if is_plain else k.removed - alpha * k0.removed,  # type: ignore[operator]
+        spiky=None if is_plain else k.spiky | k0.spiky,  # type: ignore[operator]
     )

@@ -44,7 +44,7 @@ def cell_table(
     function: Callable[[Any, Any], Array], a: Any, b: Any, wanted: Bool[Array, "M N"]
 ) -> Float[Array, "M N"]:
     """`function` of each of M stacked values with each of N, and 0 in the cells not `wanted`."""
-    # Both branches below call it, but only its shape is used in one. This traces it once.
+    # One branch below needs its work and the other its shape. This traces it once for both.
     function = jax.jit(function)
 
     def row(one: Any, chosen: Bool[Array, " N"]) -> Float[Array, " N"]:
@@ -56,7 +56,7 @@ def cell_table(
             return function(jax.tree.map(jnp.transpose, transposed), other)
 
         def skip(j: Array) -> Float[Array, ""]:
-            return jnp.zeros_like(cell(j))
+            return jnp.zeros_like(jax.eval_shape(cell, j))
 
         return jax.lax.map(
             lambda j: jax.lax.cond(chosen[j], cell, skip, j), jnp.arange(len(chosen))

@@ -22,9 +22,9 @@ from jdsim.core.arguments import (
     check_indexable,
     check_positive,
     check_same_rows,
-    for_device,
     working_dtype,
 )
+from jdsim.core.conversion import for_device
 from jdsim.linalg.centering import double_center, u_center
 from jdsim.linalg.distances import squared_distances
 from jdsim.linalg.forms import Dense, densify, inner
@@ -35,7 +35,7 @@ from jdsim.linalg.regression import residual
 from jdsim.linalg.routes import Method, project_dense
 from jdsim.linalg.sharding import on_automatic_axes
 from jdsim.measures.cka import CKA, Kernel, call_kernel
-from jdsim.measures.rsa import Distance, scaled_distances
+from jdsim.measures.rdm import Distance, scaled_distances
 
 
 def gram(
@@ -55,7 +55,9 @@ def gram(
     [[0.5, -0.5], [-0.5, 0.5]]
     """
     measure = CKA(kernel=kernel, bandwidth=bandwidth, max_bytes=max_bytes)
-    array = _rows_that_fit("gram", x, kernel == "precomputed", max_bytes)
+    array = _rows_that_fit(
+        "gram", x, kernel == "precomputed", max_bytes, kernel in ("linear", "rbf")
+    )
     if kernel == "rbf":
         check_indexable("gram(kernel='rbf')", len(array))
     return _gram(array, measure)
@@ -75,7 +77,10 @@ def distances(
     check_choice("distance", distance, get_args(Distance))
     check_positive("max_bytes", max_bytes)
     return _distances(
-        _rows_that_fit("distances", x, distance == "precomputed", max_bytes), distance
+        _rows_that_fit(
+            "distances", x, distance == "precomputed", max_bytes, "euclidean" in distance
+        ),
+        distance,
     )
 
 
@@ -133,11 +138,13 @@ def project_psd(m: Data, *, rescale: bool = False, method: Method = "auto") -> F
     return _project_psd(*_square_matrices(m=m), rescale, method)
 
 
-def _rows_that_fit(what: str, x: Data, square: bool, max_bytes: float) -> Checked:
+def _rows_that_fit(
+    what: str, x: Data, square: bool, max_bytes: float, ignores_offsets: bool
+) -> Checked:
     array = as_rows(x, "x", square=square)
     needed = 3 * len(array) ** 2 * working_dtype(array).itemsize
     check_fits(what, len(array), needed, max_bytes, "a sample of the rows, or linear CKA or dCKA")
-    return for_device(array, "x")
+    return for_device(array, "x", ignores_offsets=ignores_offsets)
 
 
 def _square_matrices(**given: Data) -> list[Checked]:

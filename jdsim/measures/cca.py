@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jdsim.core.arguments import check_flags
+from jdsim.core.data_kinds import CenteredFeatures
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Embedded, Permuter
 from jdsim.linalg.guards import divide_or_zero, eps
@@ -21,6 +22,8 @@ class _Span(NamedTuple):
 
     basis: Float[Array, "n k"]
     rank: Int[Array, ""]
+    # The directions that centred rows have, less the rank.
+    unused: Float[Array, ""]
     coordinates: Float[Array, "k p"] | None
 
 
@@ -39,7 +42,8 @@ class CCA(Measure):
             this share of the variance, such as 0.99. Use it under `Deconfounded`, where the weakest
             directions are mostly rounding.
         weighted: PWCCA (Morcos et al. 2018): weigh each correlation by the summed absolute products
-            of its variate with the centred features of x. The score is then asymmetric.
+            of its variate with the centred features of x. The score is then asymmetric. It is NaN
+            if the two ranks add up to more than n, which forces ties and leaves the variates open.
 
     >>> x = jax.random.normal(jax.random.key(0), (100, 4))
     >>> print(f"{CCA()(x, x.cumsum(1)):.2f}")
@@ -51,6 +55,7 @@ class CCA(Measure):
 
     score_range = 0.0, 1.0
     mask_obstacle = None
+    data_kind = CenteredFeatures()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,6 +66,10 @@ class CCA(Measure):
 
     @property
     def symmetric(self) -> bool:  # type: ignore[override]
+        return not self.weighted
+
+    @property
+    def weighs_rows_by_scale(self) -> bool:
         return not self.weighted
 
     def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
@@ -77,7 +86,7 @@ class CCA(Measure):
         size = unit.any(0).sum() if self.variance is None else rank
         defined = (rank > 0) & (size < count_rows(x, mask) - 1)
         coordinates = matmul(vectors.T, unit) if self.weighted else None
-        return Embedded(_Span(vectors, rank, coordinates), defined)
+        return Embedded(_Span(vectors, rank, count_rows(x, mask) - 1 - rank, coordinates), defined)
 
     def score(self, a: _Span, b: _Span) -> Float[Array, ""]:
         cross = matmul(a.basis.T, b.basis)
@@ -85,7 +94,8 @@ class CCA(Measure):
         weights = (jnp.arange(len(correlations)) < jnp.minimum(a.rank, b.rank)).astype(cross.dtype)
         if a.coordinates is not None:
             weights *= jnp.abs(matmul(_variates(cross).T, a.coordinates)).sum(1)
-        return jnp.minimum(divide_or_zero(jnp.sum(weights * correlations), weights.sum()), 1)
+        mean = jnp.minimum(divide_or_zero(jnp.sum(weights * correlations), weights.sum()), 1)
+        return jnp.where(self.weighted & (b.rank > a.unused + 1), jnp.nan, mean)
 
     def permuter(self, value: _Span, n: int) -> Permuter:
         return lambda order: value._replace(basis=value.basis[order])

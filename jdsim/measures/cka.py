@@ -89,6 +89,10 @@ class KernelMeasure(CosineMeasure):
         return self if self.kernel == "linear" and not self.debiased else None
 
     @property
+    def weighs_rows_by_scale(self) -> bool:
+        return self.kernel == "linear"
+
+    @property
     def zero_columns_are_free(self) -> bool:
         return self.kernel == "linear"
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, UInt
 
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Embedded, Permuter
@@ -20,6 +20,9 @@ class Normed(NamedTuple):
 
     form: Form
     weight: Float[Array, ""]
+    # For distances that may have missing pairs: which are there, and a checksum of that.
+    present: Bool[Array, "i j"] | None = None
+    pattern: UInt[Array, ""] | None = None
 
 
 def normed(
@@ -34,7 +37,9 @@ def reordering(value: Normed) -> Permuter:
     form = value.form
     if isinstance(form, Dense):
         return lambda order: value._replace(form=Dense(form.matrix[order][:, order]))
-    return lambda order: value._replace(form=jax.tree.map(lambda leaf: leaf[order], form))
+    return lambda order: value._replace(
+        form=jax.tree.map(lambda leaf: leaf[order] if leaf.ndim else leaf, form)
+    )
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -46,6 +51,15 @@ class CosineMeasure(Measure):
 
     def score_table(self, a: Normed, b: Normed, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
         return self._from_cosine(inner_table(a.form, b.form, wanted) * a.weight[:, None] * b.weight)
+
+    def score_pooled(
+        self, values: list[Normed], pools: Float[Array, "k m m"]
+    ) -> Float[Array, "k m"]:
+        cosines = jnp.array(
+            [[inner(a.form, b.form) * a.weight * b.weight for b in values] for a in values]
+        )
+        norms = jnp.sqrt(jnp.sum(pools[..., None] * cosines * pools[..., None, :], axis=(2, 3)))
+        return self._from_cosine(jnp.sum(pools * cosines, axis=2) / norms)
 
     def _from_cosine(self, cosine: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
         return jnp.clip(cosine, *self.score_range)

@@ -130,7 +130,7 @@ class DCKA(KernelMeasure):
             return Dense(regressor(densify(k), True, mask)) if self._has_intercept else k
         centered = u_center(k, mask)
         usable = above_noise(squared_norm(centered), squared_norm(k))
-        return jax.tree.map(lambda leaf: jnp.where(usable, leaf, 0), centered)
+        return jax.tree.map(lambda leaf: jnp.where(usable, leaf, jnp.zeros_like(leaf)), centered)
 
     @property
     def _has_intercept(self) -> bool:

@@ -1,15 +1,17 @@
 """Any measure, on what a confounder leaves of a representation."""
 
 import numbers
+import warnings
 from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jdsim.core.arguments import check_choice, width
+from jdsim.core.arguments import Checked, check_choice, width, working_dtype
 from jdsim.core.checks import check_measure
 from jdsim.core.confounders import map_members, members_of
 from jdsim.core.costs import Cost
@@ -29,6 +31,8 @@ from jdsim.measures.deconfounding import InputGrams
 
 # Eigenvalues of the residual up to this many roundings of the Gram's norm are really zero.
 _ZERO_ROUNDINGS = 8
+# Beside a direction this many times as strong, the others come near that.
+_MASSIVE = 200
 
 
 class _Inputs(NamedTuple):
@@ -45,6 +49,9 @@ class Deconfounded(Measure):
     residual has no more. B is fixed only up to a rotation, so this suits measures that a rotation
     does not change, and only those get a right gradient. The score is NaN where dCKA's is.
     `Deconfounded(CKA())` is `DCKA()`.
+
+    In float32, directions under 1e-3 of the strongest count as zero. So standardise a layer that a
+    few massive features rule: there is a warning.
 
     Args:
         measure: Any plain measure of features.
@@ -122,6 +129,21 @@ class Deconfounded(Measure):
         k, finite = self._dcka.gram(x, mask)
         return k if confounder.directions is None else without(k, confounder.directions), finite
 
+    def warn_about(self, layer: Checked, name: str) -> None:
+        if working_dtype(layer) == np.float64:
+            return
+        values = np.asarray(layer, np.float32).reshape(len(layer), -1)
+        with np.errstate(all="ignore"):
+            deviations = np.abs(values - np.median(values[:: -(-len(values) // 15)], axis=0))
+            sizes = [found[found > 0] for found in (deviations.max(0), deviations.max(1))]
+        if any(len(size) and np.inf > size.max() > _MASSIVE * np.median(size) for size in sizes):
+            warnings.warn(
+                f"a few rows or features of {name} are hundreds of times the rest, which "
+                "Deconfounded loses beside them in float32. Standardise it, or use float64 with "
+                "jax_enable_x64.",
+                stacklevel=2,
+            )
+
     def score(self, a: Any, b: Any) -> Float[Array, ""]:
         return self.measure.score(a, b)
 
@@ -139,6 +161,10 @@ class Deconfounded(Measure):
     @property
     def symmetric(self) -> bool:  # type: ignore[override]
         return self.measure.symmetric
+
+    @property
+    def weighs_rows_by_scale(self) -> bool:
+        return self.measure.weighs_rows_by_scale
 
     @property
     def min_rows(self) -> int:

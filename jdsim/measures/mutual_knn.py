@@ -9,15 +9,18 @@ from jaxtyping import Array, Bool, Float, Int
 from jdsim.core.arguments import check_count
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Embedded, Permuter
-from jdsim.linalg.guards import above_noise, divide_or_zero, eps, refuse_gradient
+from jdsim.linalg.distances import BLURRED
+from jdsim.linalg.guards import divide_or_zero, eps, redo_if, refuse_gradient
 from jdsim.linalg.normalize import Mask, count_rows, keep_rows, rescale
-from jdsim.linalg.products import dot, matmul
+from jdsim.linalg.products import matmul
 
 Neighbours = Int[Array, "n k"]
 
 # Rows meet all others in blocks of about this many pairs.
 _BLOCK_PAIRS = 2**22
 _TIE_ROUNDINGS = 8
+# A share of rows whose neighbours may be blurred without a slower second search.
+_FEW_BLURRED = 1e-3
 _NO_GRADIENT = "MutualKNN has no gradient, because neighbours are piecewise constant."
 
 
@@ -56,32 +59,42 @@ class MutualKNN(Measure):
         rows = rescale(refuse_gradient(x, _NO_GRADIENT), axis=1)
         lengths = jnp.sqrt(jnp.sum(rows**2, axis=1, keepdims=True))
         unit, count = divide_or_zero(rows, lengths), count_rows(x, mask)
-        # Distances between unit rows order as cosines do, and keep their digits once centred.
-        centered = keep_rows(unit - unit.sum(0) / jnp.maximum(count, 1), mask)
-        neighbours, is_clear = self._nearest(centered, counted)
-        defined = (
-            ((lengths[:, 0] > 0) | ~counted).all()
-            & above_noise(dot(centered, centered), count)
-            & (2 * (is_clear & counted).sum() > count)
-        )
+        neighbours, is_clear = self._nearest(unit, mask)
+        defined = ((lengths[:, 0] > 0) | ~counted).all() & (2 * (is_clear & counted).sum() > count)
         return Embedded(jnp.where(counted[:, None], neighbours, -1), defined)
 
     def _nearest(
-        self, points: Float[Array, "n p"], counted: Bool[Array, " n"]
+        self, unit: Float[Array, "n p"], mask: Mask
     ) -> tuple[Neighbours, Bool[Array, " n"]]:
         """Each row's neighbours, and whether they stand out from the rows that come next."""
-        n, half_norms = len(points), jnp.sum(points**2, axis=1) / 2
-        offsets = jnp.where(counted, half_norms, jnp.inf)
+        # Distances between unit rows order as cosines do, and keep more digits once centred.
+        n, points = (
+            len(unit),
+            keep_rows(unit - unit.sum(0) / jnp.maximum(count_rows(unit, mask), 1), mask),
+        )
+        half_norms = jnp.sum(points**2, axis=1) / 2
+        hidden = 0 if mask is None else jnp.where(mask, 0, jnp.inf).astype(unit.dtype)
         looked_at = min(2 * self.k + 1, n - 1)
-        last = jnp.minimum(looked_at, counted.sum() - 1) - 1
+        last = looked_at - 1 if mask is None else jnp.minimum(looked_at, mask.sum() - 1) - 1
 
-        def of_block(rows: Int[Array, " block"]) -> tuple[Array, Array]:
-            nearness = matmul(points[rows], points.T) - offsets
-            nearness = jnp.where(rows[:, None] == jnp.arange(n), -jnp.inf, nearness)
+        def nearest(rows: Int[Array, " block"], nearness: Float[Array, "block n"]) -> tuple:
+            nearness = jnp.where(rows[:, None] == jnp.arange(n), -jnp.inf, nearness - hidden)
             # Without the barrier XLA merges the slices below into a full sort.
             values, indices = jax.lax.optimization_barrier(jax.lax.top_k(nearness, looked_at))
-            rounding = _TIE_ROUNDINGS * eps(points) * half_norms[rows]
-            return indices[:, : self.k], values[:, self.k - 1] - values[:, last] > rounding
+            return indices[:, : self.k], values[:, self.k - 1], values[:, last]
+
+        def of_block(rows: Int[Array, " block"]) -> tuple[Array, Array]:
+            def by_subtracting(_: tuple) -> tuple[Array, Array]:
+                squared = jax.lax.map(lambda row: jnp.sum((unit - row) ** 2, axis=1), unit[rows])
+                indices, kth, further = nearest(rows, -squared)
+                rounding = _TIE_ROUNDINGS * eps(unit)
+                return indices, kth - further > rounding * (rounding - kth)
+
+            indices, kth, further = nearest(rows, matmul(points[rows], points.T) - half_norms)
+            is_clear = kth - further > _TIE_ROUNDINGS * eps(unit) * (half_norms[rows] + eps(unit))
+            # A product blurs neighbours that are far nearer to each other than to the middle.
+            is_blurred = half_norms[rows] - kth < BLURRED * half_norms[rows]
+            return redo_if(is_blurred.mean() > _FEW_BLURRED, by_subtracting, (indices, is_clear))
 
         blocks = -(-n * n // _BLOCK_PAIRS)
         # The last block is filled up with repeats of the last row.

@@ -58,7 +58,8 @@ def pairwise(
     is_self = ys is None and inputs_y is None
     if not is_self:
         confounder = ("inputs", inputs) if inputs_y is None else ("inputs_y", inputs_y)
-        given += _operands("ys", xs if ys is None else ys, *confounder)
+        borrows = inputs_y is None and isinstance(xs, Mapping) and isinstance(ys, Mapping)
+        given += _operands("ys", xs if ys is None else ys, *confounder, list(xs) if borrows else ())
     operands, mask = checks.operands(measure, given, mask)
 
     prepared = once_each(
@@ -88,7 +89,7 @@ def pairwise(
 
 
 def _operands(
-    name: str, many: Collection, inputs_name: str, inputs: Collection
+    name: str, many: Collection, inputs_name: str, inputs: Collection, listed_for: Sequence = ()
 ) -> list[checks.Operand]:
     """Each representation with its confounder."""
     if not isinstance(many, Mapping | Sequence):
@@ -101,7 +102,7 @@ def _operands(
     named = dict(many) if isinstance(many, Mapping) else dict(enumerate(many))
     if not named:
         raise ValueError(f"{name} is empty. Pass at least one representation.")
-    confounders = checks.for_each(inputs, inputs_name, name, list(named))
+    confounders = checks.for_each(inputs, inputs_name, name, list(named), listed_for)
     pairs = zip(named.items(), confounders, strict=True)
     return [checks.Operand(f"{name}[{key!r}]", x, *confounder) for (key, x), confounder in pairs]
 

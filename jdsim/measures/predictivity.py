@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
+from jdsim.core.data_kinds import CenteredFeatures, Indices
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Embedded, Permuter
 from jdsim.linalg.guards import NOISE_ROUNDINGS, divide_or_zero, eps, with_gradient_of
@@ -21,6 +22,7 @@ _EXPONENTS = range(-10, 3)
 _STEPS = (-0.5, 0.5), (-0.25, 0.25)
 # Far below any resolved variance, so it gives the limit: least squares of the least norm.
 _NO_RIDGE = 1e-20
+_OUTLIERS = 32
 
 
 class _Axes(NamedTuple):
@@ -30,6 +32,9 @@ class _Axes(NamedTuple):
     values: Float[Array, " k"]
     # What each row's leverage lacks of 1, with the intercept and no ridge.
     slack: Float[Array, " n"]
+    # The rows of the highest leverage, and how the others' residuals give theirs.
+    outliers: Int[Array, " m"]
+    from_others: Float[Array, "m n"]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,7 +44,8 @@ class Predictivity(Measure):
     The features of y weigh by their variance. The score is at most 1, and about 0 or below for
     independent layers of any width. It is NaN for a constant layer. A layer costs one SVD, and a
     pair O(nk²) for each ridge tried, where k is the width, or n if that is less. It has first-order
-    gradients, and takes a mask.
+    gradients, and takes a mask. Its error is up to eps times the ratio of x's largest singular
+    value to its least, if that is more than 1e-5.
 
     Args:
         ridge: The penalty as a multiple of ‖X‖² for centred X, which frees it of the data's scale:
@@ -55,6 +61,7 @@ class Predictivity(Measure):
 
     score_range = -math.inf, 1.0
     mask_obstacle = None
+    data_kind = CenteredFeatures()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,9 +74,7 @@ class Predictivity(Measure):
         found = svd(unit)
         left, values, right = (jnp.where(found.resolved, part, 0) for part in found)
         scores = with_gradient_of(keep_rows(left * values, mask), matmul(unit, right))
-        slack = 1 - 1 / jnp.maximum(count_rows(x, mask), 1) - jnp.sum(left**2, axis=1)
-        slack = jnp.where(slack > NOISE_ROUNDINGS * eps(slack), slack, 0)
-        return Embedded(_Axes(scores, values, slack), values[0] > 0)
+        return Embedded(_Axes(scores, values, *_leverage(left, mask)), values[0] > 0)
 
     def score(self, a: _Axes, b: _Axes) -> Float[Array, ""]:
         fit = _Fit(a, b.scores)
@@ -77,7 +82,29 @@ class Predictivity(Measure):
         return 1 - fit.error(ridge, a.scores, b.scores)
 
     def permuter(self, value: _Axes, n: int) -> Permuter:
-        return lambda order: value._replace(scores=value.scores[order], slack=value.slack[order])
+        def reordered(order: Indices) -> _Axes:
+            outliers = jnp.argsort(order)[value.outliers].astype(value.outliers.dtype)
+            rows = value.scores[order], value.values, value.slack[order]
+            return _Axes(*rows, outliers, value.from_others[:, order])
+
+        return reordered
+
+
+def _leverage(basis: Float[Array, "n k"], mask: Mask) -> tuple[Array, Array, Array]:
+    """The last three fields of `_Axes`.
+
+    An outlier's leverage is so near 1 that the difference is rounding. But a projection P has
+    Pᵢᵢ(1 - Pᵢᵢ) = Σ Pᵢⱼ² over the other rows j, and that sum keeps its digits.
+    """
+    share, noise = 1 / jnp.maximum(count_rows(basis, mask), 1), NOISE_ROUNDINGS * eps(basis)
+    leverage = share + jnp.sum(basis**2, axis=1)
+    slack = jnp.where(1 - leverage > noise, 1 - leverage, 0)
+    own, outliers = jax.lax.top_k(leverage, min(len(basis), _OUTLIERS))
+    projection = keep_rows(matmul(basis, basis[outliers].T) + share, mask).T
+    others = jnp.where(outliers[:, None] == jnp.arange(len(basis)), 0, projection)
+    exact = jnp.sum(others**2, axis=1) / own
+    slack = slack.at[outliers].set(jnp.where(exact > noise**2, exact, 0))
+    return slack, outliers, -others / own[:, None]
 
 
 class _Fit:
@@ -96,6 +123,8 @@ class _Fit:
         """Their coordinates in the span of x, and what lies outside it."""
         inside = matmul(self._basis.T, columns)
         outside = columns - matmul(self._basis, inside)
+        # An outlier's own difference has cancelled, but the projection of the others' gives it.
+        outside = outside.at[self._x.outliers].set(matmul(self._x.from_others, outside))
         return inside, jnp.where(self._x.slack[:, None] > 0, outside, 0)
 
     def _residual(self, parts: tuple[Array, Array], held_back: Float[Array, " k"]) -> Array:

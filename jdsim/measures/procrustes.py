@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim.core.data_kinds import CenteredFeatures
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Embedded, Permuter
 from jdsim.linalg.normalize import Mask, unit_centered
@@ -27,6 +28,8 @@ class Procrustes(Measure):
     symmetric = True
     score_range = 0.0, 1.0
     mask_obstacle = None
+    data_kind = CenteredFeatures()
+    weighs_rows_by_scale = True
 
     def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
         unit, _ = unit_centered(x, mask)

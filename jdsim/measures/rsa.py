@@ -2,48 +2,80 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, Data, check_choice, check_flags
 from jdsim.core.confounders import Confounders, members_of
 from jdsim.core.costs import Cost
-from jdsim.core.data_kinds import Distances, EuclideanFeatures, Features
-from jdsim.core.protocol import Embedded, Permuter, cost_option
+from jdsim.core.data_kinds import EuclideanFeatures, Features
+from jdsim.core.protocol import Embedded, Permuter, cost_option, later_option
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import (
-    angular_distances,
     fold_triangle,
-    squared_distances,
     unfold_triangle,
 )
 from jdsim.linalg.forms import Dense, Form, densify
-from jdsim.linalg.guards import above_noise, sqrt_or_zero
+from jdsim.linalg.guards import above_noise
 from jdsim.linalg.normalize import Flag, Mask, rescale
 from jdsim.linalg.products import dot
 from jdsim.linalg.ranks import ranks
-from jdsim.linalg.regression import Regression, regressor, residual, subtract_mean, varies
+from jdsim.linalg.regression import Regression, residual, subtract_mean
 from jdsim.measures.cosine import CosineMeasure, Normed, normed
 from jdsim.measures.deconfounding import confounder_of
+from jdsim.measures.rdm import (
+    Distance,
+    Distances,
+    scaled_distances,
+    warn_if_condensed,
+    warn_if_tied,
+)
 
-Distance = Literal["sqeuclidean", "euclidean", "cosine", "correlation", "precomputed"]
 Correlation = Literal["spearman", "pearson", "rho_a", "partial_spearman"]
 Ranking = Literal["auto", "device"]
 Triangle = Float[Array, "i j"]
+# Which pairs have a distance, or None where all must.
+Present = Bool[Array, "i j"] | None
 
 
-def scaled_distances(
-    x: Rows, distance: Distance
-) -> tuple[Float[Array, "n n"], Float[Array, "1 1"] | float, Bool[Array, " n"]]:
-    """The distances between the rows of `x * scale`, that scale, and which rows have any."""
-    if distance in ("cosine", "correlation") and not isinstance(x, ColumnSum):
-        matrix, has_direction = angular_distances(x, center_rows=distance == "correlation")
-        return matrix, 1.0, has_direction
-    squared, scale = (x.matrix, x.scale) if isinstance(x, ColumnSum) else squared_distances(x)
-    matrix = sqrt_or_zero(squared) if distance == "euclidean" else squared
-    return matrix, scale, jnp.ones(len(matrix), bool)
+class _Pairs(NamedTuple):
+    """The distances above the diagonal at a scale near 1, with zeros for missing pairs."""
+
+    values: Triangle
+    present: Present
+    usable: Flag
+
+
+class _Inputs(NamedTuple):
+    distances: Dense | Confounders
+    present: Present
+
+
+def _centered(values: Triangle, present: Present) -> Triangle:
+    if present is None:
+        return subtract_mean(values)
+    mean = values.sum(1).sum() / jnp.maximum(present.sum(), 1).astype(values.dtype)
+    return jnp.where(present, values - mean, 0)
+
+
+def _varies(values: Triangle, present: Present) -> Flag:
+    centered = _centered(values, present)
+    return above_noise(dot(centered, centered), dot(values, values))
+
+
+def _same(a: Present, b: Present) -> Flag:
+    return True if a is None or b is None else (a == b).all()
+
+
+def _checksum(present: Bool[Array, "i j"]) -> Array:
+    """Equal for equal patterns, so that a table need not compare them pair by pair."""
+    mixed = jnp.arange(1, present.size + 1, dtype=jnp.uint32).reshape(present.shape)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
+    return jnp.where(present, 0, mixed ^ (mixed >> 16)).sum(dtype=jnp.uint32)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -51,46 +83,110 @@ class _DistanceMeasure(CosineMeasure):
     distance: Distance = "sqeuclidean"
     correlation: Correlation = "spearman"
     ranking: Ranking = cost_option("auto")
+    features: Distance | None = later_option(None)
+
+    symmetric = True
+    score_range = -1.0, 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("distance", self.distance, get_args(Distance))
         check_choice("correlation", self.correlation, get_args(Correlation))
         check_choice("ranking", self.ranking, get_args(Ranking))
+        if self.features is not None:
+            check_choice("features", self.features, get_args(Distance)[:-1])
+            if self.distance != "precomputed":
+                raise ValueError("features has no effect unless distance is 'precomputed'.")
         if self.correlation == "partial_spearman" and not self.deconfounded:
             raise ValueError(
                 "correlation='partial_spearman' regresses out a confounder, which RSA has none of. "
                 "Use DRSA, or correlation='spearman'."
             )
 
-    def _triangle(self, x: Rows) -> tuple[Float[Array, "i j"], Bool[Array, ""]]:
-        """The distances above the diagonal at a scale near 1, and whether all of them exist."""
+    def _pairs(self, x: Rows) -> _Pairs:
         if self.distance == "precomputed" and not isinstance(x, ColumnSum):
-            return rescale(fold_triangle(x)), jnp.array(True)
+            present = ~jnp.isnan(folded := fold_triangle(x))
+            return _Pairs(rescale(jnp.where(present, folded, 0)), present, True)
         matrix, _, has_distances = scaled_distances(x, self.distance)
-        return fold_triangle(matrix), has_distances.all()
+        return _Pairs(fold_triangle(matrix), None, has_distances.all())
 
-    def _ranks(self, values: Triangle) -> Triangle:
-        """From -0.5 to 0.5."""
-        return ranks(values, use_host=self.ranking == "auto") / float(values.size - 1) - 0.5
+    def _ranks(self, values: Triangle, present: Present) -> Triangle:
+        """From -0.5 to 0.5, and 0 for missing pairs."""
+        use_host = self.ranking == "auto"
+        if present is None:
+            return ranks(values, use_host=use_host) / float(values.size - 1) - 0.5
+        ranked = ranks(jnp.where(present, values, jnp.inf), use_host=use_host)
+        last = jnp.maximum(present.sum() - 1, 1).astype(values.dtype)
+        return jnp.where(present, (ranked - last / 2) / last, 0)
 
-    def _standardize(self, values: Triangle, source: Triangle, usable: Flag) -> Embedded:
+    def _standardize(self, values: Triangle, source: _Pairs) -> Embedded:
         """Rank and centre `values`, which are what is left of the distances `source`."""
-        centered = subtract_mean(values)
-        defined = usable & above_noise(dot(centered, centered), dot(source, source))
-        if self.correlation in ("spearman", "rho_a"):
-            centered = self._ranks(values)
+        present, centered = source.present, _centered(values, source.present)
+        defined = above_noise(dot(centered, centered), dot(source.values, source.values))
+        if self._ranks_last:
+            centered = self._ranks(values, present)
         size = dot(centered, centered)
         if self.correlation == "rho_a":
             # The squared norm of ranks without ties.
-            size = jnp.full_like(size, values.size * (values.size + 1) / (values.size - 1) / 12)
-        return normed(Dense(centered), size, defined)
+            count = jnp.asarray(
+                float(values.size) if present is None else present.sum(), size.dtype
+            )
+            size = count * (count + 1) / (count - 1) / 12
+        embedded = normed(Dense(centered), size, source.usable & defined)
+        if present is None:
+            return embedded
+        value = embedded.value._replace(present=present, pattern=_checksum(present))
+        return embedded._replace(value=value)
+
+    @property
+    def _ranks_last(self) -> bool:
+        return self.correlation in ("spearman", "rho_a")
+
+    def score(self, a: Normed, b: Normed) -> Float[Array, ""]:
+        score = super().score(a, b)
+        return score if a.pattern is None else jnp.where(a.pattern == b.pattern, score, jnp.nan)
+
+    def score_table(self, a: Normed, b: Normed, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
+        table = super().score_table(a, b, wanted)
+        return (
+            table
+            if a.pattern is None
+            else jnp.where(a.pattern[:, None] == b.pattern, table, jnp.nan)
+        )
+
+    def score_pooled(
+        self, values: list[Normed], pools: Float[Array, "k m m"]
+    ) -> Float[Array, "k m"]:
+        stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *values)
+        # Ranks have one scale as they are, and their mean is ranked anew.
+        weights = jnp.ones_like(stack.weight) if self._ranks_last else stack.weight
+
+        def against_mean(one: Normed, pool: Float[Array, " m"]) -> Float[Array, ""]:
+            mean = jnp.sum((pool * weights)[:, None, None] * stack.form.matrix, axis=0)
+            if self._ranks_last:
+                # Sums of ranks are multiples of a half. Rounding to those keeps their ties.
+                count = mean.size if one.present is None else one.present.sum()
+                mean = jnp.round(2 * (count - 1) * mean)
+            return self.score(one, self._standardize(mean, _Pairs(mean, one.present, True)).value)
+
+        scores = jax.lax.map(lambda p: jax.lax.map(lambda a: against_mean(*a), (stack, p)), pools)
+        agree = stack.pattern is None or (stack.pattern == stack.pattern[0]).all()
+        return jnp.where(agree, scores, jnp.nan)
+
+    def warn_about(self, layer: Checked, name: str) -> None:
+        warn_if_condensed(layer, name)
+        if self.deconfounded and self._ranks_last:
+            warn_if_tied(layer, name, is_square=self.data_kind.is_square)
 
     @property
     def data_kind(self) -> Features:
         if self.distance in ("sqeuclidean", "euclidean"):
             return EuclideanFeatures()
-        return Distances() if self.distance == "precomputed" else Features()
+        return (
+            Distances(self.features, self.max_bytes)
+            if self.distance == "precomputed"
+            else Features()
+        )
 
     def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
         return Cost(6 * n * n, counts_pairs=self.correlation != "pearson")
@@ -107,13 +203,15 @@ class RSA(_DistanceMeasure):
     """
 
     def embed_rows(self, x: Rows, confounder: None, mask: Mask) -> Embedded:
-        distances, usable = self._triangle(x)
-        return self._standardize(distances, distances, usable)
+        pairs = self._pairs(x)
+        return self._standardize(pairs.values, pairs)
 
     def permuter(self, value: Normed, n: int) -> Permuter:
         upper = unfold_triangle(densify(value.form), n)
         matrix = upper + upper.T
-        return lambda order: value._replace(form=Dense(fold_triangle(matrix[order][:, order])))
+        # A shuffle would move missing pairs away from the other side's.
+        moved = value if value.pattern is None else value._replace(pattern=2 * value.pattern)
+        return lambda order: moved._replace(form=Dense(fold_triangle(matrix[order][:, order])))
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -135,50 +233,56 @@ class DRSA(_DistanceMeasure):
         super().__post_init__()
         check_flags(intercept=self.intercept)
 
-    def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[Dense | Confounders, Flag]:
-        triangles, usable = zip(*map(self._regressed, members_of(inputs)), strict=True)
-        members = list(map(Dense, triangles))
+    def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[_Inputs, Flag]:
+        first, *_ = each = list(map(self._regressed, members_of(inputs)))
+        members = [Dense(pairs.values) for pairs in each]
         together = Confounders(*members) if isinstance(inputs, Confounders) else members[0]
-        return together, jnp.array(usable).all()
+        usable = jnp.array([one.usable & _same(one.present, first.present) for one in each]).all()
+        return _Inputs(together, first.present), usable
 
-    def embed_rows(self, x: Rows, confounder: Dense | Confounders, mask: Mask) -> Embedded:
-        fit, rest = self._fit(x, confounder)
-        return self._standardize(rest, densify(fit.k), fit.usable)
+    def embed_rows(self, x: Rows, confounder: _Inputs, mask: Mask) -> Embedded:
+        pairs, rest, _ = self._fit(x, confounder)
+        return self._standardize(rest, pairs)
 
-    def fit_regression(self, x: Rows, confounder: Dense | Confounders) -> Regression:
-        return self._fit(x, confounder)[0]
-
-    def _fit(self, x: Rows, confounder: Dense | Confounders) -> tuple[Regression, Triangle]:
-        """The regression, and its residual."""
-        distances, usable = self._regressed(x)
-        intercept = self.intercept or self._ranks_first
-
-        def as_fitted(form: Form) -> Form:
-            return Dense(regressor(densify(form), intercept))
-
-        k0, weights = confounder_of(Dense(distances), confounder, as_fitted, non_negative=False)
-        rest = residual(distances, densify(k0), intercept=intercept)
-        fit = Regression(
-            Dense(distances),
-            members_of(confounder),
+    def fit_regression(self, x: Rows, confounder: _Inputs) -> Regression:
+        pairs, rest, (k0, weights) = self._fit(x, confounder)
+        centered = subtract_mean(rest)
+        return Regression(
+            Dense(pairs.values),
+            members_of(confounder.distances),
             k0,
             weights,
             is_triangle=True,
-            intercept=intercept,
+            intercept=self.intercept or self._ranks_first,
             u_centered=False,
-            kept=dot(subtract_mean(rest), subtract_mean(rest)),
+            kept=dot(centered, centered),
             positive_trace=None,
-            # Equal distances leave a residual, but it is all the confounder's.
-            usable=usable & varies(distances),
+            usable=pairs.usable & (pairs.present is None or pairs.present.all()),
         )
-        return fit, rest
 
-    def _regressed(self, x: Rows) -> tuple[Triangle, Flag]:
-        distances, usable = self._triangle(x)
+    def _fit(self, x: Rows, confounder: _Inputs) -> tuple[_Pairs, Triangle, tuple[Form, Array]]:
+        """The distances, their residual, and what they were regressed on."""
+        values, present, usable = self._regressed(x)
+
+        def as_fitted(form: Form) -> Form:
+            if not (self.intercept or self._ranks_first):
+                return form
+            entries = densify(form)
+            return Dense(jnp.where(_varies(entries, present), _centered(entries, present), 0))
+
+        fitted = confounder_of(Dense(values), confounder.distances, as_fitted, non_negative=False)
+        rest = residual(densify(as_fitted(Dense(values))), densify(as_fitted(fitted[0])))
+        # Equal distances leave a residual, but it is all the confounder's.
+        usable &= _varies(values, present) & _same(present, confounder.present)
+        return _Pairs(values, present, usable), rest, fitted
+
+    def _regressed(self, x: Rows) -> _Pairs:
+        pairs = values, present, _ = self._pairs(x)
         if not self._ranks_first:
-            return distances, usable
+            return pairs
+        ranked = self._ranks(values, present) + (0.5 if present is None else present / 2)
         # Ranks would turn the rounding among equal distances into an order.
-        return jnp.where(varies(distances), self._ranks(distances) + 0.5, 0), usable
+        return pairs._replace(values=jnp.where(_varies(values, present), ranked, 0))
 
     @property
     def _ranks_first(self) -> bool:
@@ -195,6 +299,7 @@ def rsa(
     *,
     distance: Distance = "sqeuclidean",
     correlation: Correlation = "spearman",
+    features: Distance | None = None,
     ranking: Ranking = "auto",
     max_bytes: float = DEFAULT_MAX_BYTES,
 ) -> Float[Array, ""]:
@@ -207,7 +312,11 @@ def rsa(
     Args:
         x, y: One row per example, in the same order. Further axes are flattened.
         distance: `"sqeuclidean"`, `"euclidean"`, `"cosine"` or `"correlation"`, as in SciPy, or
-            `"precomputed"`: all arrays are n×n, and their strict upper triangles are used.
+            `"precomputed"`: arrays are n×n, of which the strict upper triangles are used, or
+            condensed as by SciPy's `squareform`. NaN there marks a missing pair, which is left out
+            if all sides lack the same ones.
+        features: With `"precomputed"`, the distance for arrays of any other shape, which lets
+            features meet precomputed distances. Square arrays are always taken for distances.
         correlation: `"spearman"`, where ties get their average rank, `"pearson"`, or `"rho_a"`,
             which is Spearman's mean over all ways to break ties. Only Pearson has gradients.
         ranking: On a CPU, `"auto"` sorts in NumPy through a callback, which is many times faster
@@ -217,7 +326,13 @@ def rsa(
     >>> print(f"{rsa([0, 1, 3], [0, 2, 3]):.2f}")
     0.50
     """
-    measure = RSA(distance=distance, correlation=correlation, ranking=ranking, max_bytes=max_bytes)
+    measure = RSA(
+        distance=distance,
+        correlation=correlation,
+        features=features,
+        ranking=ranking,
+        max_bytes=max_bytes,
+    )
     return measure(x, y)
 
 
@@ -230,6 +345,7 @@ def drsa(
     distance: Distance = "sqeuclidean",
     correlation: Correlation = "spearman",
     intercept: bool = False,
+    features: Distance | None = None,
     ranking: Ranking = "auto",
     max_bytes: float = DEFAULT_MAX_BYTES,
 ) -> Float[Array, ""]:
@@ -248,7 +364,7 @@ def drsa(
             paper's number.
         correlation: As for `rsa`, or `"partial_spearman"`: rank all distances, regress with an
             intercept, and take Pearson's correlation. Use it where many distances are tied.
-        distance, ranking, max_bytes: As for `rsa`.
+        distance, features, ranking, max_bytes: As for `rsa`.
 
     >>> x, y, inputs = jax.random.normal(jax.random.key(0), (3, 300, 32))
     >>> print(f"{drsa(x, y, inputs):.1f} {abs(drsa(x, y, inputs, intercept=True)):.1f}")
@@ -258,6 +374,7 @@ def drsa(
         distance=distance,
         correlation=correlation,
         intercept=intercept,
+        features=features,
         ranking=ranking,
         max_bytes=max_bytes,
     )

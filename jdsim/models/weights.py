@@ -23,6 +23,8 @@ _NAMES: dict[type, dict[str, str]] = {
         "var": "running_var",
     },
 }
+# The first BERT checkpoints have these in their norms.
+_OLDER_NAMES = {"weight": "gamma", "bias": "beta"}
 # PyTorch puts a kernel's outputs first, then its inputs, then its window.
 _FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
 
@@ -65,6 +67,8 @@ class Checkpoint:
         names = next(names for kind, names in _NAMES.items() if isinstance(module, kind))
         for attribute, suffix in names.items():
             variable, name = getattr(module, attribute), f"{prefix}.{suffix}"
+            if (older := f"{prefix}.{_OLDER_NAMES.get(suffix)}") in self._names:
+                name = older
             shape = variable.get_value().shape
             axes = _FROM_TORCH[len(shape)] if attribute == "kernel" else range(len(shape))
             wanted = tuple(size for _, size in sorted(zip(axes, shape, strict=True)))

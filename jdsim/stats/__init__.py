@@ -3,7 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jdsim.stats.ceiling import NoiseCeiling, noise_ceiling
 from jdsim.stats.diagnostics import Diagnosis, diagnose
+from jdsim.stats.influence import influence
 from jdsim.stats.intervals import Interval, interval, sweep_intervals
 from jdsim.stats.permutations import PermutationTest, permutation_test
 
@@ -21,12 +23,15 @@ if TYPE_CHECKING:
 __all__ = [
     "Diagnosis",
     "Interval",
+    "NoiseCeiling",
     "PermutationTest",
     "consistency",
     "detection",
     "diagnose",
     "domain_similarity",
+    "influence",
     "interval",
+    "noise_ceiling",
     "null_test",
     "out_of_distribution",
     "permutation_test",

@@ -11,15 +11,17 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.core import steps
-from jdsim.core.arguments import Data, check_fits, width, working_dtype
+from jdsim.core.arguments import Checked, Data, as_matrix, check_fits, width, working_dtype
 from jdsim.core.checks import Operand, check_measure
+from jdsim.core.columns import sum_columns
+from jdsim.core.data_kinds import LinearFeatures
 from jdsim.core.measure import Measure
 from jdsim.linalg.centering import double_center, u_center, u_centered_rows
 from jdsim.linalg.decompose import eigh
 from jdsim.linalg.distances import unfold_triangle
 from jdsim.linalg.forms import Dense, Factor, Form, densify, inner, squared_norm, trace
 from jdsim.linalg.guards import above_noise, divide_or_zero
-from jdsim.linalg.normalize import rescale
+from jdsim.linalg.normalize import rescale, unit_centered
 from jdsim.linalg.products import dot, matmul, outer
 from jdsim.linalg.regression import Regression, regressor, residual, slope, subtract_mean
 from jdsim.measures.dcka import DCKA
@@ -174,7 +176,9 @@ def _diagnose(measure: Measure, x: Any, inputs: Any) -> Diagnosis:
         durbin_watson=_nan_unless(has_residual, _durbin_watson(square, built)),
         points=jnp.stack([k0[places], rest[places]]),
         slopes=divide_or_zero(alpha * fit.weights * sizes, size0),
-        top_share=_top_share(fit, n),
+        top_share=_top_share(
+            Dense(unfold_triangle(densify(fit.k), n)) if fit.is_triangle else fit.k
+        ),
     )
     return _nan_unless(finite & confounder.finite & fit.usable, result)
 
@@ -226,12 +230,23 @@ def _durbin_watson(rest: Float[Array, "m n"], rows: Int[np.ndarray, " m"]) -> Fl
     return steps / dot(upper, upper)
 
 
-def _top_share(fit: Regression, n: int) -> Float[Array, ""]:
-    if isinstance(fit.k, Factor):
-        matrix = outer(fit.k.left.T)
-    else:
-        upper = unfold_triangle(fit.k.matrix, n) if fit.is_triangle else fit.k.matrix
-        matrix = double_center(upper + upper.T)
+def top_share(layer: Checked, name: str) -> float:
+    """That field of a diagnosis, for a layer by itself."""
+    kind = LinearFeatures()
+    if width(layer) < len(layer):
+        return float(_top_share_of_features(kind.for_device(layer, name)))
+    return float(_top_share(Dense(sum_columns(kind, layer, name).matrix)))
+
+
+@jax.jit
+def _top_share_of_features(x: Checked) -> Float[Array, ""]:
+    return _top_share(Factor(unit_centered(as_matrix(x))[0]))
+
+
+@jax.jit
+def _top_share(k: Form) -> Float[Array, ""]:
+    """Of a factor with centred columns, or of a matrix of which one triangle will do."""
+    matrix = outer(k.left.T) if isinstance(k, Factor) else double_center(k.matrix + k.matrix.T)
     squares = eigh(matrix)[0] ** 2
     return squares.max() / squares.sum()
 

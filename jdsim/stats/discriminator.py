@@ -9,7 +9,8 @@ import optax
 import xarray
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from jdsim.core.arguments import Data, as_matrix, as_rows, check_count, for_device, width
+from jdsim.core.arguments import Data, as_matrix, as_rows, check_count, width
+from jdsim.core.conversion import for_device
 from jdsim.core.draws import as_key
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.normalize import center, rescale

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jdsim.core import steps
-from jdsim.core.arguments import Data
+from jdsim.core.arguments import Data, check_choice
 from jdsim.core.confounders import map_members
 from jdsim.core.draws import as_key, check_halvable, check_raw, check_resamples, half_sample
+from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.linalg.stacks import map_stack
 from jdsim.measures.dcka import DCKA
+from jdsim.stats.influence import score_and_influence
 from jdsim.stats.levels import check_level
 from jdsim.stats.loading import Loader
 from jdsim.stats.records import describe
@@ -57,9 +60,11 @@ def interval(
     inputs_y: Data = None,
     *,
     measure: Measure = DCKA(),
-    key: PRNGKeyArray,
+    key: PRNGKeyArray | None = None,
     level: float = 0.95,
+    method: Literal["halves", "influence"] = "halves",
     resamples: int = 100,
+    groups: Data = None,
     memory: float | str | None = None,
 ) -> Interval:
     """A confidence interval for the mean score over other sets of as many examples.
@@ -67,8 +72,8 @@ def interval(
     The rows are split at random into halves, which are scored apart. Half of the gap between two
     halves varies as the full score does, so the interval is `value` ± Student's t times its root
     mean square, cut to the measure's range. It is for this n, as biased scores fall as n grows,
-    and for these two networks. Rows must be independent of each other. The ends are NaN if the
-    score of any half is.
+    and for these two networks. Rows must be independent of each other, or else `groups` must be.
+    The ends are NaN if the score of any half is.
 
     In the manual's simulation, 95% intervals mostly cover 92 to 98%. They fall short for dRSA on
     heavy tails (90 to 94%), and for CKA with more features than rows (87 to 91%). They are too
@@ -79,6 +84,10 @@ def interval(
         measure: Any measure, with its options.
         key: Draws the halves. They are those of `sweep` with the same key.
         level: How often the interval should cover.
+        method: `"influence"` takes the standard error from one gradient, for the measures that
+            `influence` takes. It is far faster, needs no key, and leaves `samples` empty.
+        groups: One label for each row, such as a token's sentence. Whole groups are then drawn.
+            It takes about 8 of like size.
         resamples: How many halves to score: an even number, at least 10.
         memory: The budget that chunks of halves keep to, as for `sweep`.
 
@@ -88,16 +97,31 @@ def interval(
     >>> print(f"{result.low:.1f} {result.high:.1f}")
     0.4 0.5
     """
-    key = as_key(key)
     check_level(level)
-    check_resamples(resamples)
+    check_choice("method", method, ["halves", "influence"])
     loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
     check_halvable("x", loader.n)
-    for operand in loader.operands:
-        check_raw(operand.inputs_name, operand.inputs)
-    elements = loader.elements(loader.n // 2)
-    value, samples = _scores(measure, resamples, elements, key, loader.load_pair())
-    reach = _critical_value(level, resamples) * _standard_error(samples[::2], samples[1::2])
+    grouped = None if groups is None else Groups.of(groups, loader.n)
+    if grouped:
+        grouped.check_for_intervals()
+    count = grouped.effective_count if grouped else math.inf
+    if method == "influence":
+        value, effects = score_and_influence(x, y, inputs, inputs_y, measure)
+        samples, count = effects[:0], min(count, loader.n)
+        if grouped:
+            effects = jax.ops.segment_sum(effects, grouped.of_row, len(grouped.sizes))
+        error = jnp.sqrt(jnp.sum(effects**2) * count / (count - 1))
+        reach = _critical_value(level, math.inf, count) * error
+    else:
+        check_resamples(resamples)
+        for operand in loader.operands:
+            check_raw(operand.inputs_name, operand.inputs)
+        elements = loader.elements(loader.n // 2)
+        value, samples = _scores(
+            measure, resamples, elements, as_key(key), loader.load_pair(), grouped
+        )
+        error = _standard_error(samples[::2], samples[1::2])
+        reach = _critical_value(level, resamples // 2, count) * error
     low, high = jnp.clip(jnp.stack([value - reach, value + reach]), *measure.score_range)
     return Interval(value, low, high, samples, level)
 
@@ -139,17 +163,23 @@ def sweep_intervals(scores: xarray.DataArray, *, level: float = 0.95) -> xarray.
     value = scores.isel(resample=0, drop=True)
     halves = scores.transpose("resample", ...).values[1:]
     error = value.copy(data=_standard_error(halves[::2], halves[1::2]))
-    reach = _critical_value(level, resamples) * error
+    groups = float(scores.coords.get("effective_groups", math.inf))
+    reach = _critical_value(level, resamples // 2, groups) * error
     cells = {"value": value, "low": value - reach, "high": value + reach, "standard_error": error}
     return xarray.Dataset(cells, attrs=scores.attrs | {"level": level})
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _scores(
-    measure: Measure, resamples: int, elements: int, key: PRNGKeyArray, data: tuple[Any, ...]
+    measure: Measure,
+    resamples: int,
+    elements: int,
+    key: PRNGKeyArray,
+    data: tuple[Any, ...],
+    groups: Groups | None,
 ) -> tuple[Float[Array, ""], Float[Array, " resamples"]]:
     def of_half(index: Array) -> Float[Array, ""]:
-        rows = half_sample(key, index, data[0].shape[0])
+        rows = half_sample(key, index, data[0].shape[0], groups)
         halves = (map_members(lambda a: measure.data_kind.take_rows(a, rows), one) for one in data)
         return steps.score_pair(measure, *halves, None)[0]
 
@@ -167,7 +197,8 @@ def _standard_error(
     return ((first - second) ** 2).mean(0) ** 0.5 / 2
 
 
-def _critical_value(level: float, resamples: int) -> float:
+def _critical_value(level: float, splits: float, groups: float) -> float:
+    """Student's t. Few splits and few groups each leave the standard error uncertain."""
     from scipy.special import stdtrit
 
-    return float(stdtrit(resamples // 2, (1 + level) / 2))
+    return float(stdtrit(1 / (1 / splits + 1 / (groups - 1)), (1 + level) / 2))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jdsim.core import checks
-from jdsim.core.arguments import Checked, Data, for_device, width, working_dtype
+from jdsim.core.arguments import Checked, Data, width, working_dtype
 from jdsim.core.checks import Operand
 from jdsim.core.columns import sum_columns
 from jdsim.core.confounders import map_named
@@ -68,7 +68,7 @@ class Loader:
         is_rebuilt = p > _MAX_REBUILT_WIDTH and kind.becomes_square(self.n, p)
         if is_rebuilt or self._all_dense:
             return sum_columns(kind, array, name, self._plan.block_columns(self.n))
-        return for_device(array, name)
+        return kind.for_device(array, name)
 
     def load_pair(self) -> tuple[Any, ...]:
         """x, y, inputs and inputs_y, which is None where y shares the inputs."""

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from jdsim.core import steps
 from jdsim.core.arguments import Data
 from jdsim.core.draws import as_key, check_draws
+from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.linalg.guards import eps
 from jdsim.linalg.stacks import map_stack
@@ -52,12 +53,14 @@ def permutation_test(
     measure: Measure = DCKA(),
     key: PRNGKeyArray,
     resamples: int = 999,
+    groups: Data = None,
     memory: float | str | None = None,
 ) -> PermutationTest:
     """Test, on one side, that `y` is unrelated to `x` and to the confounders.
 
     The rows of `y` are shuffled while all else stays, `inputs_y` too. The p-value is
-    (1 + orders that score at least as high) / (1 + resamples): never 0, and NaN if the score is.
+    (1 + orders that score at least as high) / (1 + resamples): never 0. It is NaN if the score is,
+    or those of most orders, as for distances with missing pairs, which a shuffle would move.
 
     Any two networks that saw the same inputs are related, so a small p-value does **not** show
     that they share more than the inputs explain. For that, see `jdsim.stats.null_test`.
@@ -70,6 +73,8 @@ def permutation_test(
         measure: Any measure, with its options.
         key: Draws the orders.
         resamples: How many orders to try, at least 19.
+        groups: One label for each row, such as a token's sentence. Whole groups of equal size then
+            change places, each with its rows in their order.
         memory: The budget that chunks of orders keep to, as for `sweep`.
 
     >>> inputs, noise = jax.random.normal(jax.random.key(0), (2, 50, 4))
@@ -82,9 +87,12 @@ def permutation_test(
     loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
     if loader.n < _MIN_ROWS:
         raise ValueError(f"a permutation test needs {_MIN_ROWS} rows, but x has {loader.n}.")
+    grouped = None if groups is None else Groups.of(groups, loader.n)
+    if grouped:
+        grouped.check_for_permutations()
     if not measure.deconfounded:
         loader.prefer_matrices()
-    return _test(measure, resamples, loader.elements(loader.n), key, *loader.load_pair())
+    return _test(measure, resamples, loader.elements(loader.n), key, grouped, *loader.load_pair())
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
@@ -93,6 +101,7 @@ def _test(
     resamples: int,
     elements: int,
     key: PRNGKeyArray,
+    groups: Groups | None,
     x: Any,
     y: Any,
     inputs: Any,
@@ -104,7 +113,8 @@ def _test(
     permuter = measure.permuter(b.value, b.rows)
 
     def score(index: Array) -> Float[Array, ""]:
-        order = jax.random.permutation(jax.random.fold_in(key, index), b.rows)
+        own_key = jax.random.fold_in(key, index)
+        order = groups.permutation(own_key) if groups else jax.random.permutation(own_key, b.rows)
         if permuter:
             return steps.compare(measure, a, replace(b, value=permuter(order)))
         shuffled = measure.data_kind.take_rows(y, order)
@@ -115,4 +125,5 @@ def _test(
     # An order whose score is undefined counts against the result.
     lower = samples < value - _TIE_ROUNDINGS * eps(value) * jnp.abs(value)
     pvalue = (1 + (~lower).sum(dtype=value.dtype)) / (1 + resamples)
-    return PermutationTest(value, jnp.where(jnp.isnan(value), jnp.nan, pvalue), samples)
+    undefined = jnp.isnan(value) | (2 * jnp.isnan(samples).sum() > resamples)
+    return PermutationTest(value, jnp.where(undefined, jnp.nan, pvalue), samples)

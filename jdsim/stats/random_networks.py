@@ -31,7 +31,16 @@ if TYPE_CHECKING:
 
 Layers = dict[str, Any]
 
-_CAPTURE_OPTIONS = {"layers", "pool", "pool_mask", "standardize", "model_kwargs", "batch_size"}
+_CAPTURE_OPTIONS = {
+    "layers",
+    "pool",
+    "pool_mask",
+    "axes",
+    "standardize",
+    "model_kwargs",
+    "batch_size",
+    "batch_args",
+}
 
 
 def random_network_scores(
@@ -75,8 +84,7 @@ def random_network_scores(
         pairs: How many. A p-value of 0.05 takes 19.
         memory: The budget for running NNX networks, and for scoring, as for `sweep`.
         progress: Show a progress bar if standard error is a terminal.
-        **options: `layers`, `pool`, `pool_mask`, `standardize`, `model_kwargs` or `batch_size`, as
-            for `capture`.
+        **options: Those of `capture` that choose, pool or batch the layers.
 
     Returns:
         The scores over `pair` and `layer`, or with `model_y` over `pair`, `x` and `y`.

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import difflib
 import warnings
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
+
+from jdsim.core.arguments import check_choice
 
 if TYPE_CHECKING:
     import xarray
@@ -17,31 +19,43 @@ if TYPE_CHECKING:
 Label = tuple[Hashable, ...]
 
 
+Match = Literal["layer", "depth"] | Mapping[Hashable, Hashable] | None
+# "layer" for layers of one name, or each layer of x with its partner in y.
+Pairing = Literal["layer"] | tuple[tuple[Hashable, Hashable], ...] | None
+
+
 class Grid(NamedTuple):
     x: tuple[Label, ...]
     y: tuple[Label, ...]
-    match: str | None
+    match: Pairing
 
     @classmethod
-    def of(cls, x: list[Label], y: list[Label], match: str | None) -> Grid:
+    def of(cls, x: list[Label], y: list[Label], match: Match) -> Grid:
         """The grid of those labels, less the ones that `match` leaves without a partner."""
         if match is None:
             return cls(tuple(x), tuple(y), None)
-        x_layers, y_layers = (_distinct(label[-1] for label in side) for side in (x, y))
-        if not (common := set(x_layers) & set(y_layers)):
-            nearest = difflib.get_close_matches(str(x_layers[0]), map(str, y_layers), cutoff=0)
-            raise ValueError(
-                "match='layer' compares layers of one name, but xs and ys have none in common. "
-                f"The nearest to {x_layers[0]!r} in ys are {nearest}."
-            )
-        paired_x, paired_y = (tuple(a for a in side if a[-1] in common) for side in (x, y))
-        return cls(paired_x, paired_y, match)
+        if isinstance(match, Mapping):
+            pairs = _given_pairs(match, _layers(x), _layers(y))
+        else:
+            check_choice("match", match, ["layer", "depth"], ", a mapping of layers, or None")
+            pairs = _namesakes(_layers(x), _layers(y)) if match == "layer" else _by_depth(x, y)
+        paired_x = tuple(label for label in x if label[-1] in pairs)
+        paired_y = tuple(label for label in y if label[-1] in pairs.values())
+        return cls(paired_x, paired_y, "layer" if match == "layer" else tuple(pairs.items()))
+
+    @property
+    def partners(self) -> dict[Hashable, Hashable]:
+        """The layer of y that each layer of x is matched with."""
+        return (
+            dict(self.match) if isinstance(self.match, tuple) else {a: a for a in _layers(self.x)}
+        )
 
     def wanted(self) -> Bool[np.ndarray, "x y"]:
         if self.match is None:
             return np.ones((len(self.x), len(self.y)), bool)
-        layers = {layer: i for i, layer in enumerate(_distinct(a[-1] for a in self.x + self.y))}
-        return np.equal.outer(*([layers[a[-1]] for a in side] for side in (self.x, self.y)))
+        numbers, partners = {layer: i for i, layer in enumerate(_layers(self.y))}, self.partners
+        sought = [numbers.get(partners[label[-1]], -1) for label in self.x]
+        return np.equal.outer(sought, [numbers[label[-1]] for label in self.y])
 
     def _axes(self) -> dict[str, tuple[str, int]]:
         """For each dim, the side and the part of its labels that it runs over."""
@@ -86,7 +100,55 @@ class Grid(NamedTuple):
         import xarray
 
         coords = {dim: _index(names) for dim, names in self.coordinates().items()}
-        return xarray.DataArray(values, coords, list(coords), name=attrs["measure"], attrs=attrs)
+        result = xarray.DataArray(values, coords, list(coords), name=attrs["measure"], attrs=attrs)
+        if not isinstance(self.match, tuple):
+            return result
+        partners = _index([self.partners[layer] for layer in _layers(self.x)])
+        return result.assign_coords(x=("layer", coords["layer"]), y=("layer", partners))
+
+
+def _layers(labels: Sequence[Label]) -> list[Hashable]:
+    return _distinct(label[-1] for label in labels)
+
+
+def _nearest(name: Hashable, names: list[Hashable]) -> list[str]:
+    return difflib.get_close_matches(str(name), map(str, names), cutoff=0)
+
+
+def _namesakes(x: list[Hashable], y: list[Hashable]) -> dict[Hashable, Hashable]:
+    if not (pairs := {layer: layer for layer in x if layer in y}):
+        raise ValueError(
+            "match='layer' compares layers of one name, but xs and ys have none in common. The "
+            f"nearest to {x[0]!r} in ys are {_nearest(x[0], y)}. Pass a mapping, or 'depth'."
+        )
+    return pairs
+
+
+def _given_pairs(match: Mapping, x: list[Hashable], y: list[Hashable]) -> dict[Hashable, Hashable]:
+    if not match:
+        raise ValueError("match is empty. Map each layer of xs to its partner in ys.")
+    for side, given, layers in (("xs", match.keys(), x), ("ys", match.values(), y)):
+        if missing := [name for name in given if name not in layers]:
+            raise ValueError(
+                f"match names {missing[0]!r}, but {side} has no such layer. The nearest names are "
+                f"{_nearest(missing[0], layers)}."
+            )
+    return {layer: match[layer] for layer in x if layer in match}
+
+
+def _by_depth(x: list[Label], y: list[Label]) -> dict[Hashable, Hashable]:
+    """The i-th of m layers lies at depth i / m, so the last layers always meet."""
+    for side, labels in (("xs", x), ("ys", y)):
+        if len(labels) != len(_distinct(label[:-1] for label in labels)) * len(_layers(labels)):
+            raise ValueError(
+                f"match='depth' needs the same layers in every model of {side}. Sweep each "
+                "architecture by itself, or pass a mapping."
+            )
+    ours, theirs = _layers(x), _layers(y)
+    gaps = np.subtract.outer(
+        np.arange(1, len(ours) + 1) * len(theirs), np.arange(1, len(theirs) + 1) * len(ours)
+    )
+    return {layer: theirs[j] for layer, j in zip(ours, abs(gaps).argmin(1), strict=True)}
 
 
 def warn_undefined(names: list[str]) -> None:

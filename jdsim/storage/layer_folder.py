@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
@@ -56,12 +56,12 @@ def write_layers(
     earlier = check_writable(folder)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as scratch:
         files: dict[str, str] = {}
-        rows = 0
+        rows = Counter[str]()
         for layers in batches:
             files = files or {name: _file_name(i, name) for i, name in enumerate(layers)}
-            rows += len(next(iter(layers.values())))
             for name, file in files.items():
-                _append(Path(scratch, file), _storable(layers[name]), rows)
+                rows[name] += len(layers[name])
+                _append(Path(scratch, file), _storable(layers[name]), rows[name])
         if edit:
             for file in files.values():
                 edit(npy.open_memmap(Path(scratch, file), "r+"))

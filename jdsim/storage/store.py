@@ -1,14 +1,12 @@
 """A folder of finished work. Its format is described in docs/store.md."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
@@ -17,10 +15,6 @@ from jdsim.core.measure import Measure
 from jdsim.core.options import options, unkeyed_option
 from jdsim.storage.atomic import replacing
 from jdsim.storage.grid import Grid, Label
-from jdsim.storage.table import Table
-
-if TYPE_CHECKING:
-    import xarray
 
 FORMAT = 1
 _MARKER = "jdsim-store.json"
@@ -42,11 +36,12 @@ class Store:
     def begin(self) -> list[Record]:
         """Make the store if it is new, and return the scores that it holds."""
         scores = list(self.records("scores"))
-        for name in ("scores", "sweeps"):
-            (self.folder / name).mkdir(parents=True, exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         if not self._marked:
             with replacing(self.folder / _MARKER) as path:
                 path.write_text(json.dumps({"format": FORMAT}))
+        for name in ("scores", "sweeps"):
+            (self.folder / name).mkdir(exist_ok=True)
         return scores
 
     def write(self, kind: str, record: Record) -> None:
@@ -75,15 +70,23 @@ class Store:
         return record if checksum in (None, hashlib.sha256(text).hexdigest()) else None
 
     def write_labels(
-        self, grid: Grid, x_keys: list[str], y_keys: list[str], attrs: dict, dtype: str
+        self,
+        grid: Grid,
+        x_keys: list[str],
+        y_keys: list[str],
+        attrs: dict,
+        dtype: str,
+        confounders: list[str],
     ) -> None:
         sides = {
             name: [[_plain(label), key] for label, key in zip(labels, keys, strict=True)]
             for name, labels, keys in (("x", grid.x, x_keys), ("y", grid.y, y_keys))
         }
+        match = list(map(_plain, grid.match)) if isinstance(grid.match, tuple) else grid.match
         # Never earlier than a record that is already there, whatever the clocks say.
         order = max([time.time_ns() // 1000, *(r["order"] + 1 for r in self.records("sweeps"))])
-        record = {"order": order, "attrs": attrs, "dtype": dtype, "match": grid.match}
+        record = {"order": order, "attrs": attrs, "dtype": dtype, "match": match}
+        record["inputs"] = hashlib.sha256(" ".join(confounders).encode()).hexdigest()
         self.write("sweeps", record | sides)
 
 
@@ -118,52 +121,5 @@ def _plain(label: Label) -> list[str | int | float]:
     return names  # type: ignore[return-value]
 
 
-def load_store(
-    folder: str | os.PathLike,
-    *,
-    measure: Measure | None = None,
-    n: int | None = None,
-    dims: tuple[str, ...] | None = None,
-) -> xarray.DataArray:
-    """All the scores in a sweep's store, labelled as `sweep` labels them. It needs no activations.
-
-    Sweeps join in the order they ran. A name that was swept with different data stands for the
-    latest, and a cell that was never computed is NaN.
-
-    Args:
-        measure, n, dims: Which sweeps to join, where the store's differ in one of these.
-
-    >>> x = jax.random.normal(jax.random.key(0), (50, 4))
-    >>> for step in (100, 200):
-    ...     _ = sweep({step: jnp.sin(x / step)}, {"final": x}, measure=CKA(), store="scores")
-    >>> load_store("scores").x.values.tolist()
-    [100, 200]
-    """
-    store = Store(folder)
-    sweeps = sorted(store.records("sweeps"), key=lambda record: record["order"])
-    if not sweeps:
-        raise FileNotFoundError(f"{store.folder} holds no sweep. Make one with sweep(store=...).")
-
-    def kind(record: Record) -> tuple[str, int, tuple[str, ...]]:
-        attrs = {k: v for k, v in record["attrs"].items() if k not in ("n", "jdsim_version")}
-        return json.dumps(attrs), record["attrs"]["n"], tuple(_join([record])[0].coordinates())
-
-    asked = measure and json.dumps(options(measure)), n, dims and tuple(dims)
-    chosen = [r for r in sweeps if all(a in (None, b) for a, b in zip(asked, kind(r), strict=True))]
-    if len(set(map(kind, chosen))) != 1:
-        held = "; ".join("{}, n={}, dims={}".format(*k) for k in dict.fromkeys(map(kind, sweeps)))
-        raise ValueError(
-            f"{store.folder} holds these sweeps: {held}. Choose one with measure=, n= or dims=."
-        )
-
-    grid, x_keys, y_keys = _join(chosen)
-    table = Table(x_keys, y_keys)
-    for record in store.records("scores"):
-        table.absorb(record)
-    dtype = np.result_type(*(record["dtype"] for record in chosen))
-    return grid.label(grid.arrange(table.scores().astype(dtype)), chosen[-1]["attrs"])
-
-
-def _join(sweeps: list[Record]) -> tuple[Grid, list[str], list[str]]:
-    x, y = ({tuple(label): key for r in sweeps for label, key in r[side]} for side in "xy")
-    return Grid(tuple(x), tuple(y), sweeps[-1]["match"]), list(x.values()), list(y.values())
+def is_store(path: Path) -> bool:
+    return (path / _MARKER).is_file()

@@ -68,6 +68,12 @@ class Table:
             self._scores[rows, columns], self._known[rows, columns] = scores, True
         self.undefined.update(record["undefined"])
 
+    def block(
+        self, x: Sequence[str], y: Sequence[str]
+    ) -> tuple[Float[np.ndarray, "x y"], Bool[np.ndarray, "x y"]]:
+        """The scores between those keys, and which of them are known."""
+        return self._scores[self._places(x, y)], self._known[self._places(x, y)]
+
     def scores(self) -> Float[np.ndarray, "x y"]:
         return self._scores[self._places(self._x_keys, self._y_keys)]
 

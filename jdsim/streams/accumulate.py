@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 import jax
 import numpy as np
@@ -20,15 +19,17 @@ from jdsim.core.arguments import (
     check_positive,
     check_same_rows,
     describe_bytes,
-    for_device,
     width,
     working_dtype,
 )
 from jdsim.core.checks import check_measure
+from jdsim.core.conversion import for_device
 from jdsim.core.measure import Measure
+from jdsim.core.row_labels import RowLabels
 from jdsim.linalg import moments
 from jdsim.linalg.normalize import Mask
 from jdsim.measures.dcka import DCKA
+from jdsim.storage.grid import Match
 from jdsim.storage.sources import stand_in
 from jdsim.streams.moment_scores import Contents, scores
 from jdsim.sweeps.entries import Request, gather
@@ -54,7 +55,7 @@ def init(
     inputs_y: Data = None,
     *,
     measure: Measure = DCKA(),
-    match: Literal["layer"] | None = None,
+    match: Match = None,
     max_bytes: float = DEFAULT_MAX_BYTES,
 ) -> State:
     """An empty state for batches like this one, whose rows are not added.
@@ -128,7 +129,7 @@ def check_streamable(measure: Measure) -> None:
 
 
 def _gather(
-    xs: Data, ys: Data, inputs: Data, inputs_y: Data, measure: Measure, match: str | None
+    xs: Data, ys: Data, inputs: Data, inputs_y: Data, measure: Measure, match: Match
 ) -> Request:
     def named(side: Data) -> Data:
         if side is None or isinstance(side, Mapping):
@@ -141,13 +142,14 @@ def _gather(
 def _read(request: Request, measure: Measure) -> tuple[dict[str, Checked], list[tuple[int, ...]]]:
     """The distinct arrays by name, and the positions of each entry's among them."""
     arrays: dict[str, Checked] = {}
-    groups = []
+    groups, labels = [], RowLabels()
     for entry in request.entries:
         confounders = entry.inputs.members or [entry.inputs]
         sources = [*confounders, entry.data] if measure.deconfounded else [entry.data]
         for source in sources:
             if source.name not in arrays:
                 value = source.read()
+                labels.check(value, source.name)
                 if isinstance(value, jax.ShapeDtypeStruct):
                     value = stand_in(value.shape, value.dtype)
                 if value is None and source is entry.inputs:
@@ -168,7 +170,8 @@ def batch_arrays(
     contents: Contents, xs: Data, ys: Data = None, inputs: Data = None, inputs_y: Data = None
 ) -> list[Checked]:
     """A batch's arrays in the contents's order, whatever order `jit` has put their names in."""
-    request = _gather(xs, ys, inputs, inputs_y, contents.measure, contents.grid.match)
+    match = contents.grid.match and contents.grid.partners
+    request = _gather(xs, ys, inputs, inputs_y, contents.measure, match or None)
     arrays, _ = _read(request, contents.measure)
     if differing := set(arrays) ^ set(contents.names):
         raise ValueError(

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 from tqdm.auto import tqdm
 
-from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, for_device
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked
+from jdsim.core.conversion import fits_float32, for_device, offsets, without
 from jdsim.core.measure import Measure
 from jdsim.core.options import attributes
 from jdsim.measures.dcka import DCKA
-from jdsim.storage.grid import warn_undefined
+from jdsim.storage.grid import Match, warn_undefined
 from jdsim.streams import accumulate
 from jdsim.streams.moment_scores import Contents, scores
 
@@ -29,7 +30,7 @@ def stream(
     batches: Iterable[tuple],
     *,
     measure: Measure = DCKA(),
-    match: Literal["layer"] | None = None,
+    match: Match = None,
     max_bytes: float = DEFAULT_MAX_BYTES,
     progress: bool = True,
 ) -> xarray.DataArray:
@@ -88,9 +89,17 @@ def _chunks(
 ) -> Iterator[tuple[list[Float[np.ndarray, "rows _"]], Bool[np.ndarray, " rows"]]]:
     """The rows cut anew to one size, so that batches of any sizes share one compilation."""
     chunk, filled = [np.zeros((_CHUNK_ROWS, p), dtype) for p in contents.widths], 0
+    shifts: dict[str, np.ndarray] = {}
+
+    def converted(array: Checked, name: str) -> np.ndarray:
+        # All batches lose the offsets of the first, which float32 would otherwise round.
+        if name not in shifts:
+            shifts[name] = np.zeros(()) if fits_float32(array) else offsets(array)
+        return np.asarray(for_device(without(np.asarray(array), shifts[name]), name))
+
     for batch in batches:
-        named = zip(accumulate.batch_arrays(contents, *batch), contents.names, strict=True)
-        arrays: list[Checked] = [np.asarray(for_device(array, name)) for array, name in named]
+        given = accumulate.batch_arrays(contents, *batch)
+        arrays = list(map(converted, given, contents.names)) if len(given[0]) else given
         start = 0
         while count := min(_CHUNK_ROWS - filled, len(arrays[0]) - start):
             for buffer, array in zip(chunk, arrays, strict=True):

@@ -66,7 +66,7 @@ def compare_tiles(
     """Records of the missing scores, a tile at a time. The caller puts each in the table."""
 
     def load(edge: Edge) -> Prepared:
-        values = [shelf.get(without_side(key)) for key in edge.own]
+        values = placement.hosts.own(lambda: [shelf.get(without_side(key)) for key in edge.own])
         return placement.stack(values, edge.template, edge.size)
 
     for a in left:

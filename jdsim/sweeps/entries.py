@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jdsim.core import checks
-from jdsim.core.arguments import Data, check_choice
+from jdsim.core.arguments import Data
 from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
-from jdsim.storage.grid import Grid, Label
+from jdsim.storage.grid import Grid, Label, Match
 from jdsim.storage.sources import Reader, Source, in_memory, together
 
 
@@ -32,10 +32,8 @@ def gather(
     inputs: Data,
     inputs_y: Data,
     measure: Measure,
-    match: str | None,
+    match: Match,
 ) -> Request:
-    if match is not None:
-        check_choice("match", match, ["layer"], ", or None")
     if not measure.deconfounded:
         inputs = inputs_y = None
     reader = Reader()
@@ -44,9 +42,13 @@ def gather(
     grid = Grid.of(list(x_sources), list(y_sources), match)
 
     def side(
-        name: str, sources: dict[Label, Source], labels: Sequence[Label], z: Source
+        name: str,
+        sources: dict[Label, Source],
+        labels: Sequence[Label],
+        z: Source,
+        listed_for: Sequence[Label] = (),
     ) -> list[Entry]:
-        confounders = _confounders(reader, z, name, list(sources), labels)
+        confounders = _confounders(reader, z, name, list(sources), labels, listed_for)
         return [Entry(label, sources[label], confounders[label]) for label in labels]
 
     shared = _source("inputs", inputs)
@@ -54,9 +56,10 @@ def gather(
     rows = list(range(len(left)))
     if ys is None and inputs_y is None:
         return Request(left, rows, rows, grid)
-    right = side(
-        "ys", y_sources, grid.y, shared if inputs_y is None else _source("inputs_y", inputs_y)
-    )
+    if inputs_y is None:
+        right = side("ys", y_sources, grid.y, shared, list(x_sources))
+    else:
+        right = side("ys", y_sources, grid.y, _source("inputs_y", inputs_y))
     return Request(left + right, rows, [len(left) + i for i in range(len(right))], grid)
 
 
@@ -85,25 +88,35 @@ def _flatten(reader: Reader, name: str, mapping: Mapping) -> dict[Label, Source]
 
 
 def _confounders(
-    reader: Reader, source: Source, side: str, given: list[Label], needed: Sequence[Label]
+    reader: Reader,
+    source: Source,
+    side: str,
+    given: list[Label],
+    needed: Sequence[Label],
+    listed_for: Sequence[Label],
 ) -> dict[Label, Source]:
-    """The confounder of each needed label. One array serves all the labels below it."""
+    """The confounder of each needed label. One array serves all the labels below it.
+
+    `listed_for` has the labels of xs where ys borrows its confounders, and is otherwise empty.
+    """
     value = source.preview
     if isinstance(value, Confounders):
         members = [_source(f"{source.name}.members[{i}]", m) for i, m in enumerate(value.members)]
-        each = [_confounders(reader, member, side, given, needed) for member in members]
+        each = [_confounders(reader, member, side, given, needed, listed_for) for member in members]
         return {label: together(source.name, [one[label] for one in each]) for label in needed}
     if not needed[0] or not isinstance(value, Mapping | Sequence):
         return dict.fromkeys(needed, source)
-    names, wanted = (list(dict.fromkeys(label[0] for label in ls)) for ls in (given, needed))
-    children = reader.children(source.name, checks.by_name(value, source.name, side, names, wanted))
+    groups = given, needed, listed_for
+    names, wanted, owners = (list(dict.fromkeys(a[0] for a in labels if a)) for labels in groups)
+    named = checks.by_name(value, source.name, side, names, wanted, owners)
+    children = reader.children(source.name, named)
 
     found: dict[Label, Source] = {}
     for name in wanted:
-        given_below, needed_below = ([a[1:] for a in ls if a[0] == name] for ls in (given, needed))
+        below = [[a[1:] for a in labels if a[:1] == (name,)] for labels in groups]
         child = children[name]
-        if needed_below[0] and child.is_opaque:
+        if below[1][0] and child.is_opaque:
             child = reader.resolve(child)
-        below = _confounders(reader, child, f"{side}[{name!r}]", given_below, needed_below)
-        found |= {(name, *label): confounder for label, confounder in below.items()}
+        inside = _confounders(reader, child, f"{side}[{name!r}]", *below)
+        found |= {(name, *label): confounder for label, confounder in inside.items()}
     return found

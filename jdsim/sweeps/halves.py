@@ -8,18 +8,20 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Int
 
-from jdsim.core.arguments import Checked, Data, as_rows
+from jdsim.core.arguments import Checked, Data
 from jdsim.core.confounders import once_each
 from jdsim.core.draws import check_halvable, check_raw
 from jdsim.core.measure import Measure
+from jdsim.core.row_labels import RowLabels
 from jdsim.storage.sources import Source, handle, stand_in, together
 from jdsim.sweeps.entries import Entry, Request
 
 
-def rereadable(request: Request, folder: Path) -> Request:
+def rereadable(request: Request, measure: Measure, folder: Path) -> Request:
     """The same entries, checked for halving. Those not in memory wait in `folder` once read."""
+    labels = RowLabels()
     paths = (folder / f"entry-{number}" for number in itertools.count())
-    return _with_sources(request, lambda source: _rereadable(source, next(paths)))
+    return _with_sources(request, lambda source: _rereadable(source, measure, labels, next(paths)))
 
 
 def on_rows(request: Request, measure: Measure, rows: Int[np.ndarray, " half"]) -> Request:
@@ -31,17 +33,18 @@ def on_rows(request: Request, measure: Measure, rows: Int[np.ndarray, " half"]) 
 
         if source.is_opaque:
             return replace(source, read=read)
-        like = as_rows(source.preview, source.name)
+        like = measure.data_kind.accept(source.preview, source.name)
         others = rows.shape if measure.data_kind.is_square else like.shape[1:]
         return Source(source.name, read, stand_in((len(rows), *others), like.dtype))
 
     return _with_sources(request, restrict)
 
 
-def _rereadable(source: Source, path: Path) -> Source:
+def _rereadable(source: Source, measure: Measure, labels: RowLabels, path: Path) -> Source:
     def check(value: Data) -> Checked:
         check_raw(source.name, value)
-        array = as_rows(value, source.name)
+        labels.check(value, source.name)
+        array = measure.data_kind.accept(value, source.name)
         check_halvable(source.name, len(array))
         return array
 

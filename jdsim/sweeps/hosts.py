@@ -27,6 +27,7 @@ class Hosts:
             )
         self.rank = processes.index(jax.process_index()) // len(self.local)
         self.mesh = Mesh(np.array(self.devices), (AXIS,))
+        self._has_stopped = False
 
     def each(self, work: Callable[[], Any]) -> list[Any]:
         """Every host's result of `work`, which must suit JSON. If one fails, all raise."""
@@ -35,14 +36,23 @@ class Hosts:
         try:
             result = work()
         except Exception as error:
-            # Or the others would wait for this one for ever.
-            self._exchange({"error": f"{type(error).__name__}: {error}"})
+            # Or the others would wait for this one for ever. After one such message they are gone.
+            if not self._has_stopped:
+                self._has_stopped = True
+                self._exchange({"error": f"{type(error).__name__}: {error}"})
             raise
         messages = self._exchange({"result": result})
         for rank, message in enumerate(messages):
             if "error" in message:
+                self._has_stopped = True
                 raise RuntimeError(f"host {rank} stopped the sweep with {message['error']}")
         return [message["result"] for message in messages]
+
+    def own(self, work: Callable[[], Any]) -> Any:
+        """This host's result of `work`, of any kind. If one fails, all raise."""
+        results = []
+        self.each(lambda: results.append(work()))
+        return results[0]
 
     def first(self, work: Callable[[], Any]) -> Any:
         """The result of `work`, which only the first host does."""

@@ -43,7 +43,7 @@ class Run:
     ) -> None:
         self._request, self._placement, self._hosts = request, placement, placement.hosts
         self._quiet = None if progress and self._hosts.rank == 0 else True
-        self._store = None if store is None else Store(store)
+        self._store = None if store is None else self._hosts.own(lambda: Store(store))
         plan, folder = placement.plan, scratch
         lasting = keeps_prepared and store is not None
         if self._store and lasting:
@@ -67,14 +67,18 @@ class Run:
         request = self._request
         records = self._on_store(Store.begin) or []
         scored = {without_side(key) for record in records for key in record["x"] + record["y"]}
-        keys, sizes = self._survey(scored)
+        keys, sizes, confounders = self._survey(scored)
         x_keys = [keys[i] for i in request.xs]
         y_keys = [as_y(keys[i], symmetric=measure.symmetric) for i in request.ys]
         attrs, dtype = (
             attributes(measure, sizes[0].n),
             np.result_type(*(s.dtype for s in sizes)).name,
         )
-        self._on_store(lambda store: store.write_labels(request.grid, x_keys, y_keys, attrs, dtype))
+        self._on_store(
+            lambda store: store.write_labels(
+                request.grid, x_keys, y_keys, attrs, dtype, confounders
+            )
+        )
 
         table = Table(x_keys, y_keys)
         table.want(request.grid.wanted())
@@ -83,16 +87,17 @@ class Run:
         missing = table.missing(*(list(dict.fromkeys(side)) for side in (x_keys, y_keys)))
         held = self._complete(keys, sizes, table.unfinished(), table)
 
-        def items(side: list[int], side_keys: list[str]) -> Iterable[Item]:
+        def items(side: list[int], side_keys: list[str], partners: dict) -> Iterable[Item]:
             for i, key in zip(side, side_keys, strict=True):
                 # Tiles should hold few cells that are not missing. So matched layers go by name,
                 # and new entries apart from those that a store has scored.
-                layer = request.entries[i].label[-1] if request.grid.match else None
+                name = request.entries[i].label[-1]
+                layer = partners.get(name, name) if request.grid.match else None
                 if keys[i] in held:
                     yield Item(key, *held[keys[i]], group=(layer, keys[i] in scored))
 
-        left = edges(items(request.xs, x_keys), self._placement, self._shelf)
-        right = edges(items(request.ys, y_keys), self._placement, self._shelf)
+        left = edges(items(request.xs, x_keys, request.grid.partners), self._placement, self._shelf)
+        right = edges(items(request.ys, y_keys, {}), self._placement, self._shelf)
         with self._bar("comparing", "pair", total=int(missing.sum())) as bar:
             for record in compare_tiles(left, right, table, self._placement, self._shelf):
                 self._on_store(partial(Store.write, kind="scores", record=record))
@@ -103,7 +108,7 @@ class Run:
         pairs = zip(request.entries, keys, strict=True)
         return result, [entry.data.name for entry, key in pairs if key in table.undefined]
 
-    def _survey(self, scored: set[str]) -> tuple[list[str], list[Sizes]]:
+    def _survey(self, scored: set[str]) -> tuple[list[str], list[Sizes], list[str]]:
         """Read every entry for its key, and prepare those that are sure to be needed."""
         # Hosts that work in step must first agree on what their stores hold.
         in_step = self._store is not None and self._placement.plan.shards > 1
@@ -114,16 +119,18 @@ class Run:
                 for index in self._bar("preparing", "layer", iterable=self._own)
             ]
             self._preparer.flush()
-            return found
+            return [(*visit, self._preparer.confounders[visit[0]]) for visit in found]
 
         visits = {
-            i: (key, Sizes(*sizes)) for host in self._hosts.each(work) for i, key, sizes in host
+            i: (key, Sizes(*sizes), z)
+            for host in self._hosts.each(work)
+            for i, key, sizes, z in host
         }
-        keys, sizes = zip(*(visits[i] for i in range(len(visits))), strict=True)
+        keys, sizes, confounders = zip(*(visits[i] for i in range(len(visits))), strict=True)
         check_same_rows(
             {e.data.name: (s.n,) for e, s in zip(self._request.entries, sizes, strict=True)}
         )
-        return list(keys), list(sizes)
+        return list(keys), list(sizes), sorted(set(confounders))
 
     def _complete(
         self, keys: list[str], sizes: list[Sizes], needed: set[str], table: Table

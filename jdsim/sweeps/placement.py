@@ -3,8 +3,8 @@
 Both take arrays on the host, and give prepared values and scores back to it.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,12 +13,14 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Bool, Float
 
 from jdsim.core import steps
-from jdsim.core.arguments import Checked, for_device
+from jdsim.core.arguments import Checked
 from jdsim.core.columns import sum_columns
 from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.sweeps import kernels
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.plan import Plan
+
+T = TypeVar("T")
 
 
 class Spread:
@@ -30,10 +32,14 @@ class Spread:
         self.holders, self.holder, self.devices = hosts.count, hosts.rank, len(hosts.local)
         self._local_mesh = Mesh(np.array(hosts.local), (AXIS,))
 
+    def together(self, read: Callable[[], T]) -> T:
+        """Hosts read apart, so one that fails holds up no other."""
+        return read()
+
     def load(self, array: Checked, name: str) -> Any:
         n = len(array)
         if not self.plan.reads_in_blocks(n, array.size // n):
-            return for_device(array, name)
+            return self.plan.measure.data_kind.for_device(array, name)
         with jax.default_device(self.hosts.local[0]):
             return sum_columns(self.plan.measure.data_kind, array, name, self.plan.block_columns(n))
 
@@ -75,6 +81,10 @@ class Split:
         if self._padding:
             self._mask = _put(np.arange(n + self._padding) < n, kernels.by_rows(hosts.mesh, 1))
 
+    def together(self, read: Callable[[], T]) -> T:
+        """The next step needs every host, so all must learn if one could not read."""
+        return self.hosts.own(read)
+
     def load(self, array: Checked, name: str) -> Any:
         def place(block: Checked) -> Checked:
             columns = self._padding if self.plan.measure.data_kind.is_square else 0
@@ -82,7 +92,7 @@ class Split:
             return _put(np.asarray(padded), kernels.by_rows(self.hosts.mesh, 2))
 
         if self.plan.measure.data_kind.is_square:
-            return place(for_device(array, name))
+            return place(self.plan.measure.data_kind.for_device(array, name))
         columns = self.plan.block_columns(len(array))
         return sum_columns(self.plan.measure.data_kind, array, name, columns, place, self._mask)
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jdsim.core.arguments import check_indexable, describe_bytes
+from jdsim.core.columns import MAX_BLOCK_COLUMNS
 from jdsim.core.costs import Cost
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
@@ -23,7 +24,6 @@ _MAX_BATCH = 8
 _MAX_DENSE_TILE = 128
 # Other values are compared pair by pair, so larger tiles would only save to the store less often.
 _MAX_OTHER_TILE = 32
-_MAX_BLOCK_COLUMNS = 4096
 # A block of columns takes at most this share of the budget, since it is copied a few times.
 _BLOCK_SHARE = 1 / 32
 
@@ -55,7 +55,7 @@ class Plan:
 
     def block_columns(self, n: int) -> int:
         fitting = int(_BLOCK_SHARE * self.memory / (4 * n))
-        return max(1, min(_MAX_BLOCK_COLUMNS, fitting))
+        return max(1, min(MAX_BLOCK_COLUMNS, fitting))
 
     def reads_in_blocks(self, n: int, p: int) -> bool:
         """Whether an array comes to the device as its n×n matrix, summed over column blocks."""

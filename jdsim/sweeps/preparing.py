@@ -13,6 +13,7 @@ from jdsim.core.arguments import Checked, Data, check_same_rows, width, working_
 from jdsim.core.confounders import identity, map_named, members_of
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.core.row_labels import RowLabels
 from jdsim.storage.sources import Source, digest, handle
 from jdsim.storage.store import key_for
 from jdsim.sweeps.entries import Entry
@@ -26,11 +27,12 @@ class Inspector:
 
     def __init__(self, measure: Measure) -> None:
         self._measure = measure
+        self._labels = RowLabels()
         self._first: dict[str, tuple[int, ...]] = {}
 
     def inspect(self, entry: Entry, data: Data, inputs: Data) -> tuple[Checked, Sizes]:
         given = checks.Operand(entry.data.name, data, entry.inputs.name, inputs)
-        (checked,), mask = checks.shapes(self._measure, [given], None)
+        (checked,), mask = checks.shapes(self._measure, [given], None, self._labels)
         if mask is not None:
             raise ValueError(
                 f"{entry.inputs.name} was prepared with a mask. Select the rows first."
@@ -48,7 +50,7 @@ class _Inputs:
 
     def __init__(self, source: Source, placement: Placement) -> None:
         self.source, self._placement = source, placement
-        value = source.read()
+        self.given = value = source.read()
         self.is_raw = value is not None and not isinstance(value, PreparedInputs)
         self.value = checks.confounder(placement.plan.measure, value, source.name)
 
@@ -86,6 +88,8 @@ class Preparer:
         )
         self._inputs: _Inputs | None = None
         self._waiting: dict[Hashable, dict[str, tuple[Any, Any]]] = defaultdict(dict)
+        # The digest of each visited entry's confounder, which a store records.
+        self.confounders: dict[int, str] = {}
         self._sizes: dict[str, Sizes] = {}
         self._batches: dict[Hashable, int] = {}
         self._compiled: set[Hashable] = set()
@@ -93,10 +97,10 @@ class Preparer:
     def visit(self, index: int, is_needed: Callable[[str], bool]) -> tuple[str, Sizes]:
         """Read an entry, and prepare it if its key is needed and is not on the shelf."""
         entry = self._entries[index]
-        inputs = self._read_inputs(entry.inputs)
-        data, sizes = self._inspector.inspect(entry, entry.data.read(), inputs.value)
-        self._plan.check(entry.data.name, *sizes)
+        self._change_inputs(entry.inputs)
+        inputs, data, sizes = self._placement.together(lambda: self._read(entry))
         key = str(index)
+        self.confounders[index] = inputs.digest if self._by_content else ""
         if self._by_content:
             key = key_for(self._plan.measure, sizes.dtype, digest(data), inputs.digest)
         waiting = any(key in batch for batch in self._waiting.values())
@@ -108,15 +112,18 @@ class Preparer:
         for group in list(self._waiting):
             self._prepare(group)
 
-    def _read_inputs(self, source: Source) -> _Inputs:
-        if self._inputs is None or identity(handle(self._inputs.source)) != identity(
-            handle(source)
-        ):
-            if self._inputs is not None and self._is_shared(self._inputs):
+    def _change_inputs(self, source: Source) -> None:
+        """Let go of the last confounder, unless it is this one too."""
+        if self._inputs and identity(handle(self._inputs.source)) != identity(handle(source)):
+            if self._is_shared(self._inputs):
                 self.flush()
             self._inputs = None
-            self._inputs = _Inputs(source, self._placement)
-        return self._inputs
+
+    def _read(self, entry: Entry) -> tuple[_Inputs, Checked, Sizes]:
+        self._inputs = self._inputs or _Inputs(entry.inputs, self._placement)
+        data, sizes = self._inspector.inspect(entry, entry.data.read(), self._inputs.given)
+        self._plan.check(entry.data.name, *sizes)
+        return self._inputs, data, sizes
 
     def _is_shared(self, inputs: _Inputs) -> bool:
         """A confounder of one entry alone is prepared in that entry's batch, on its device."""

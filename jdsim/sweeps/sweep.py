@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
@@ -15,13 +15,14 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import trange
 
-from jdsim.core.arguments import Data
+from jdsim.core.arguments import Data, check_same_rows
 from jdsim.core.checks import check_measure
 from jdsim.core.costs import parse_memory
 from jdsim.core.draws import as_key, check_resamples, half_sample
+from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.measures.dcka import DCKA
-from jdsim.storage.grid import warn_undefined
+from jdsim.storage.grid import Match, warn_undefined
 from jdsim.storage.store import check_storable, folder_of_half
 from jdsim.sweeps.entries import Request, gather
 from jdsim.sweeps.halves import on_rows, rereadable
@@ -42,12 +43,13 @@ def sweep(
     inputs: Data = None,
     inputs_y: Data = None,
     measure: Measure = DCKA(),
-    match: Literal["layer"] | None = None,
+    match: Match = None,
     mesh: Mesh | None = None,
     memory: float | str | None = None,
     store: str | os.PathLike | None = None,
     resamples: int | None = None,
     key: PRNGKeyArray | None = None,
+    groups: Data = None,
     progress: bool = True,
 ) -> xarray.DataArray:
     """The score of each named representation against each other one, as a labelled array.
@@ -62,7 +64,9 @@ def sweep(
             A plain measure ignores it.
         inputs_y: The same for `ys`, which otherwise use `inputs`.
         measure: Any measure, with its options.
-        match: `"layer"` compares only layers of one name, along one dim `layer`.
+        match: `"layer"` compares only layers of one name, along one dim `layer`. Where names
+            differ, pass a mapping from the layers of `xs` to those of `ys`, or `"depth"` for the
+            nearest relative depth. The coordinates `x` and `y` then name each pair.
         mesh: The devices to use, by default one. With several hosts, each makes the same call,
             reads only its share of the entries, and gets the whole result.
         memory: The budget of each device, in bytes or as text such as `"8GiB"`. By default it is
@@ -73,6 +77,7 @@ def sweep(
             `jdsim.stats.sweep_intervals`. They are 1 and up along a last dim `resample`,
             where 0 is the score of all rows. Confounders must be raw.
         key: Draws the half-samples.
+        groups: One label for each row, such as its sentence. Halves then take whole groups.
         progress: Show progress bars if standard error is a terminal.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
@@ -87,10 +92,14 @@ def sweep(
     if resamples is not None:
         check_resamples(resamples)
         split_key = as_key(key)
-    elif key is not None:
-        raise ValueError("key has no effect without resamples. Pass resamples=100 too.")
+    elif key is not None or groups is not None:
+        name = "groups" if key is None else "key"
+        raise ValueError(f"{name} has no effect without resamples. Pass resamples=100 too.")
+    grouped = None if groups is None else Groups.of(groups, len(groups))
+    if grouped:
+        grouped.check_for_intervals()
     hosts = Hosts(jax.local_devices()[:1] if mesh is None else list(mesh.devices.flat))
-    request = gather(xs, ys, inputs, inputs_y, measure, match)
+    request = hosts.own(lambda: gather(xs, ys, inputs, inputs_y, measure, match))
     if store is not None:
         check_storable(measure, request.grid)
     # Hosts must plan alike, so the smallest budget counts.
@@ -100,18 +109,23 @@ def sweep(
     with jax.set_mesh(None), tempfile.TemporaryDirectory(prefix="jdsim-") as scratch:
         score = partial(_score, plan=Plan(measure, budget), hosts=hosts, scratch=Path(scratch))
         if resamples:
-            request = rereadable(request, Path(scratch))
+            request = rereadable(request, measure, Path(scratch))
         result, undefined = score(request, store, progress=progress)
         if resamples:
             halves = []
+            if grouped:
+                check_same_rows({"xs": (result.attrs["n"],), "groups": grouped.of_row.shape})
             quiet = None if progress and hosts.rank == 0 else True
             for index in trange(resamples, desc="resampling", disable=quiet, leave=False):
-                rows = np.asarray(half_sample(split_key, index, result.attrs["n"]))
+                rows = np.asarray(half_sample(split_key, index, result.attrs["n"], grouped))
                 folder = None if store is None else folder_of_half(store, rows)
                 half, names = score(on_rows(request, measure, rows), folder, keeps_prepared=False)
                 halves.append(half.values)
                 undefined += [f"half of {name}" for name in names if name not in undefined]
             result = _with_halves(result, halves)
+            if grouped:
+                # A coordinate, as arithmetic on the cells may drop attrs.
+                result = result.assign_coords(effective_groups=grouped.effective_count)
     warn_undefined(undefined)
     return result
 

@@ -5,8 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jdsim.core import checks, steps
-from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, as_array, for_device
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, as_array
 from jdsim.core.confounders import map_members, once_each
+from jdsim.core.conversion import for_device
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
 from jdsim.linalg.normalize import Flag
@@ -68,9 +69,19 @@ def dcka_loss(
     measure = dcka if measure is None else measure
     checks.check_measure(measure)
     check_target(measure, target)
+    refuse_torch_gradients(x=x, y=y, inputs=inputs, inputs_y=inputs_y)
     x, y, inputs, inputs_y, mask = whole_batch(axis_name, x, y, inputs, inputs_y, mask)
     score, finite = steps.score_pair(measure, *checks.pair(measure, x, y, inputs, inputs_y, mask))
     return distance_to_target(score, finite, target)
+
+
+def refuse_torch_gradients(**arguments: Data) -> None:
+    for name, value in arguments.items():
+        if any(getattr(leaf, "requires_grad", False) for leaf in jax.tree.leaves(value)):
+            raise TypeError(
+                f"{name} holds a torch tensor that needs gradients, but the loss is a JAX array, "
+                "which cannot pass them back. Train in JAX, or detach it to get only the value."
+            )
 
 
 def whole_batch(axis_name: AxisName | None, *shards: Data) -> list[Data]:

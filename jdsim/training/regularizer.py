@@ -15,7 +15,12 @@ from jdsim.core.confounders import once_each
 from jdsim.core.measure import Measure
 from jdsim.linalg.sharding import AxisName
 from jdsim.measures.dcka import DCKA
-from jdsim.training.loss import check_target, distance_to_target, whole_batch
+from jdsim.training.loss import (
+    check_target,
+    distance_to_target,
+    refuse_torch_gradients,
+    whole_batch,
+)
 
 PerPair = Data | Sequence[Data] | Mapping[Hashable, Data]
 
@@ -69,6 +74,7 @@ def dcka_regularizer(
     """
     check_measure(measure)
     names = _pair_names(student, pairs)
+    refuse_torch_gradients(student=dict(_mapping("student", student)), inputs=inputs)
     keys = list(names)
     targets, factors = _per_pair("target", target, keys), _per_pair("weights", weights, keys)
     for _, one in targets.values():

@@ -1,16 +1,26 @@
-"""The paper's equations in float64 NumPy and SciPy. It shares no code with jdsim."""
+"""Each measure's definition in plain float64 NumPy and SciPy, for the self-test and the tests.
+
+It shares no code with the rest of jdsim, and computes no score that a user sees.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 from scipy import linalg, optimize, stats
 from scipy.spatial.distance import pdist, squareform
 
+Values = Float[np.ndarray, "..."]
 
-def rows(x):
+
+def rows(x: Values) -> Values:
     x = np.asarray(x, np.float64)
     return x.reshape(len(x), -1)
 
 
-def gram(x, kernel="linear", bandwidth=1.0):
+def gram(x: Values, kernel: Any = "linear", bandwidth: float = 1.0) -> Values:
     x = rows(x)
     if kernel == "precomputed":
         return x
@@ -24,18 +34,18 @@ def gram(x, kernel="linear", bandwidth=1.0):
     return np.exp(-squared / (2 * bandwidth**2 * median))
 
 
-def center(k):
+def center(k: Values) -> Values:
     return k - k.mean(0) - k.mean(1, keepdims=True) + k.mean()
 
 
-def u_center(k):
+def u_center(k: Values) -> Values:
     n = len(k)
     k = k - np.diag(np.diag(k))
     k = k - (k.sum(0) + k.sum(1, keepdims=True)) / (n - 2) + k.sum() / ((n - 1) * (n - 2))
     return k - np.diag(np.diag(k))
 
 
-def hsic(k, m, debiased=False):
+def hsic(k: Values, m: Values, debiased: bool = False) -> float:
     n = len(k)
     if not debiased:
         return np.sum(center(k) * center(m)) / (n - 1) ** 2
@@ -45,17 +55,19 @@ def hsic(k, m, debiased=False):
     return (total - 2 * k.sum(0) @ m.sum(0) / (n - 2)) / (n * (n - 3))
 
 
-def alignment(k, m, debiased=False):
+def alignment(k: Values, m: Values, debiased: bool = False) -> float:
     return hsic(k, m, debiased) / np.sqrt(hsic(k, k, debiased) * hsic(m, m, debiased))
 
 
-def deconfound(k, k0, intercept=False):
+def deconfound(k: Values, k0: Values, intercept: bool = False) -> Values:
     if intercept:
         k, k0 = k - k.mean(), k0 - k0.mean()
     return k - np.sum(k * k0) / np.sum(k0 * k0) * k0
 
 
-def regress(k, members, intercept=False, non_negative=False):
+def regress(
+    k: Values, members: list[Values], intercept: bool = False, non_negative: bool = False
+) -> tuple[Values, Values]:
     """The slopes of several confounders, and what they leave."""
     columns, target = np.column_stack([m.ravel() for m in members]), k.ravel()
     if intercept:
@@ -64,78 +76,97 @@ def regress(k, members, intercept=False, non_negative=False):
     return slopes, (target - columns @ slopes).reshape(k.shape)
 
 
-def project_psd(m):
+def project_psd(m: Values) -> Values:
     values, vectors = np.linalg.eigh(m)
     return (vectors * np.maximum(values, 0)) @ vectors.T
 
 
-def kept(x, inputs):
+def kept(x: Values, inputs: Any) -> float:
     k = gram(x)
-    return np.linalg.norm(project_psd(deconfound(k, gram(inputs)))) / np.linalg.norm(k)
+    return float(np.linalg.norm(project_psd(deconfound(k, gram(inputs)))) / np.linalg.norm(k))
 
 
-def cka(x, y, *, debiased=False, **kernel):
+def cka(x: Values, y: Values, *, debiased: bool = False, **kernel: Any) -> float:
     return alignment(gram(x, **kernel), gram(y, **kernel), debiased)
 
 
-def dcka(x, y, inputs, inputs_y=None, *, psd=True, intercept=False, debiased=False, **kernel):
-    def side(a, z):
+def dcka(
+    x: Values,
+    y: Values,
+    inputs: Any,
+    inputs_y: Any = None,
+    *,
+    psd: bool = True,
+    intercept: bool = False,
+    debiased: bool = False,
+    **kernel: Any,
+) -> float:
+    def side(a: Values, z: Any) -> Values:
         k, *members = (gram(b, **kernel) for b in (a, *getattr(z, "members", [z])))
         if debiased:
             k, *members = map(u_center, (k, *members))
         if hasattr(z, "members"):
             rest = regress(k, members, intercept, non_negative=True)[1]
         else:
-            rest = deconfound(k, *members, intercept)
+            rest = deconfound(k, members[0], intercept)
         return project_psd(rest) if psd else rest
 
     return alignment(side(x, inputs), side(y, inputs if inputs_y is None else inputs_y), debiased)
 
 
-def triangle(x, distance="sqeuclidean"):
+def triangle(x: Values, distance: str = "sqeuclidean") -> Values:
     x = rows(x)
     return x[np.triu_indices(len(x), 1)] if distance == "precomputed" else pdist(x, distance)
 
 
-def correlate(a, b, correlation="spearman"):
+def correlate(a: Values, b: Values, correlation: str = "spearman") -> float:
     if correlation == "rho_a":
         a, b = (stats.rankdata(v) - (len(v) + 1) / 2 for v in (a, b))
         return 12 * a @ b / (len(a) ** 3 - len(a))
     return {"spearman": stats.spearmanr, "pearson": stats.pearsonr}[correlation](a, b).statistic
 
 
-def rsa(x, y, *, distance="sqeuclidean", correlation="spearman"):
+def rsa(
+    x: Values, y: Values, *, distance: str = "sqeuclidean", correlation: str = "spearman"
+) -> float:
     return correlate(triangle(x, distance), triangle(y, distance), correlation)
 
 
 def drsa(
-    x, y, inputs, inputs_y=None, *, distance="sqeuclidean", intercept=False, correlation="spearman"
-):
+    x: Values,
+    y: Values,
+    inputs: Any,
+    inputs_y: Any = None,
+    *,
+    distance: str = "sqeuclidean",
+    intercept: bool = False,
+    correlation: str = "spearman",
+) -> float:
     is_partial = correlation == "partial_spearman"
 
-    def side(a, z):
+    def side(a: Values, z: Any) -> Values:
         d, *members = (triangle(b, distance) for b in (a, *getattr(z, "members", [z])))
         if is_partial:
             d, *members = map(stats.rankdata, (d, *members))
         if is_partial or hasattr(z, "members"):
             return regress(d, members, intercept or is_partial)[1]
-        return deconfound(d, *members, intercept)
+        return deconfound(d, members[0], intercept)
 
     own = inputs if inputs_y is None else inputs_y
     return correlate(side(x, inputs), side(y, own), "pearson" if is_partial else correlation)
 
 
-def centered(x):
+def centered(x: Values) -> Values:
     return rows(x) - rows(x).mean(0)
 
 
-def procrustes(x, y):
+def procrustes(x: Values, y: Values) -> float:
     x, y = centered(x), centered(y)
-    return np.linalg.norm(x.T @ y, "nuc") / np.linalg.norm(x) / np.linalg.norm(y)
+    return float(np.linalg.norm(x.T @ y, "nuc") / np.linalg.norm(x) / np.linalg.norm(y))
 
 
-def cca(x, y, *, variance=None, weighted=False):
-    def span(a):
+def cca(x: Values, y: Values, *, variance: float | None = None, weighted: bool = False) -> float:
+    def span(a: Values) -> Values:
         u, s, _ = np.linalg.svd(centered(a), full_matrices=False)
         if variance is None:
             return u[:, s > 1e-6 * s[0]]
@@ -146,24 +177,24 @@ def cca(x, y, *, variance=None, weighted=False):
     return np.average(correlations, weights=weights)
 
 
-def mutualknn(x, y, *, k=10):
-    def neighbours(a):
+def mutualknn(x: Values, y: Values, *, k: int = 10) -> float:
+    def neighbours(a: Values) -> Iterator[set]:
         distances = squareform(pdist(rows(a), "cosine")) + np.diag(np.full(len(a), np.inf))
         return map(set, np.argsort(distances, kind="stable")[:, :k])
 
-    return np.mean([len(a & b) / k for a, b in zip(neighbours(x), neighbours(y), strict=True)])
+    return sum(len(a & b) for a, b in zip(neighbours(x), neighbours(y), strict=True)) / (k * len(x))
 
 
-def distancecorrelation(x, y, *, debiased=False):
-    square = alignment(*(squareform(pdist(rows(a))) for a in (x, y)), debiased)
+def distancecorrelation(x: Values, y: Values, *, debiased: bool = False) -> float:
+    square = alignment(squareform(pdist(rows(x))), squareform(pdist(rows(y))), debiased)
     return square if debiased else square**0.5
 
 
-def predictivity(x, y, *, ridge=None):
+def predictivity(x: Values, y: Values, *, ridge: float | None = None) -> float:
     """A fit for each row left out."""
     x, y = centered(x) / np.linalg.norm(centered(x)), centered(y)
 
-    def r2(penalty):
+    def r2(penalty: float) -> float:
         errors = []
         for i in range(len(x)):
             a, b = np.delete(x, i, 0), np.delete(y, i, 0)
@@ -175,14 +206,14 @@ def predictivity(x, y, *, ridge=None):
 
     if ridge is not None:
         return r2(ridge)
-    found = {exponent: r2(10.0**exponent) for exponent in range(-10, 3)}
+    found = {float(exponent): r2(10.0**exponent) for exponent in range(-10, 3)}
     for step in (0.5, 0.25):
-        best = max(found, key=found.get)
+        best = max(found, key=found.__getitem__)
         found |= {best + s: r2(10.0 ** (best + s)) for s in (-step, step)}
     return max(found.values())
 
 
-def residual_features(x, inputs, directions=0):
+def residual_features(x: Values, inputs: Any, directions: int = 0) -> Values:
     """B of `Deconfounded`."""
     k, *members = (gram(a) for a in (x, *getattr(inputs, "members", [inputs])))
     if directions:
@@ -194,3 +225,21 @@ def residual_features(x, inputs, directions=0):
         members = [m * (np.trace(m) > 1e-9) for m in members]
     values, vectors = np.linalg.eigh(regress(k, members, non_negative=True)[1] / np.trace(k))
     return (vectors * np.sqrt(np.abs(values)))[:, values > 1e-9][:, ::-1]
+
+
+def score(measure: Any, x: Values, y: Values, inputs: Any = None, inputs_y: Any = None) -> float:
+    """What one of jdsim's measures should give."""
+    if hasattr(measure, "measure"):
+        sides = (x, inputs), (y, inputs if inputs_y is None else inputs_y)
+        return score(measure.measure, *(residual_features(*s, measure.directions) for s in sides))
+    options = dataclasses.asdict(measure)
+    for unused in ("method", "ranking", "max_bytes", "features"):
+        options.pop(unused, None)
+    confounders = (inputs, inputs_y) if measure.deconfounded else ()
+    return globals()[type(measure).__name__.lower()](x, y, *confounders, **options)
+
+
+def tolerance(measure: Any) -> float:
+    """How far its float32 score may be from that."""
+    loose = {"method": "polynomial", "kernel": "rbf", "correlation": "spearman"}
+    return 1e-4 if any(getattr(measure, k, None) == v for k, v in loose.items()) else 1e-5

@@ -1,0 +1,3 @@
+from jdsim.cli import main
+
+main()

@@ -1,0 +1,87 @@
+"""Tell a model's arguments from the labels that a data loader yields beside them."""
+
+import inspect
+import warnings
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any
+
+from flax import nnx
+
+_POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+_LABEL_KEYS = "label", "labels"
+# No model of these takes one number for each example as an optional second argument.
+_LIBRARIES = {"timm", "transformers", "jdsim"}
+
+
+def as_call(model: Any, args: tuple) -> tuple[tuple, dict[str, Any]]:
+    """A tokenizer's or image processor's output stands for keyword arguments."""
+    if len(args) != 1 or not isinstance(given := args[0], Mapping):
+        return args, {}
+    is_keywords = (
+        isinstance(given, UserDict) or getattr(_inner(model), "main_input_name", ()) in given
+    )
+    return ((), dict(given)) if is_keywords else (args, {})
+
+
+def from_item(model: Any, item: Any, batch_args: int | None) -> tuple[tuple, dict[str, Any]]:
+    """The arguments in one item of a loader: an array, a tuple of them, or a dict of keywords."""
+    inner = _inner(model)
+    parameters = inspect.signature(getattr(inner, "forward", inner.__call__)).parameters
+    if isinstance(item, Mapping):
+        return (), {k: v for k, v in item.items() if k not in _LABEL_KEYS or k in parameters}
+    parts = tuple(item) if isinstance(item, tuple | list) else (item,)
+    return as_call(model, parts[: batch_args or _count(inner, list(parameters.values()), parts)])
+
+
+def _inner(model: Any) -> Any:
+    """The module whose signature counts, inside wrappers that pass on whatever they get."""
+    if isinstance(model, nnx.Sequential) and isinstance(model.layers[0], nnx.Module):
+        return _inner(model.layers[0])
+    wrappers = {
+        "OptimizedModule": "_orig_mod",
+        "DataParallel": "module",
+        "DistributedDataParallel": "module",
+    }
+    name = wrappers.get(type(model).__name__)
+    return _inner(getattr(model, name)) if name else model
+
+
+def _count(model: Any, parameters: list[inspect.Parameter], parts: tuple) -> int:
+    """How many of the leading parts are the model's arguments."""
+    slots = [p for p in parameters if p.kind in _POSITIONAL]
+    is_open = any(p.kind is inspect.Parameter.VAR_POSITIONAL for p in parameters)
+    is_known = type(model).__module__.partition(".")[0] in _LIBRARIES
+    for index, part in enumerate(parts[1:], 1):
+        slot = slots[index] if index < len(slots) else None
+        if slot is None and not is_open:
+            return index
+        if not _looks_like_labels(part) or (slot and slot.default is inspect.Parameter.empty):
+            continue
+        if is_known or (slot and "mask" in slot.name):
+            return index
+        warnings.warn(
+            f"part {index + 1} of each batch looks like labels, but the model can take it"
+            f"{f' as {slot.name}' if slot else ''}, and gets it. Pass batch_args={index} to leave "
+            f"it out, or batch_args={len(parts)} if it is an argument.",
+            stacklevel=2,
+        )
+    return len(parts)
+
+
+def _looks_like_labels(part: Any) -> bool:
+    if isinstance(part, tuple | list):
+        return all(isinstance(one, str) for one in part)
+    return len(getattr(part, "shape", ())) == 1 and "int" in str(part.dtype)
+
+
+def warn_if_shuffled(loader: Any) -> None:
+    batch_sampler = getattr(loader, "batch_sampler", None)
+    for sampler in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)):
+        if "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False) is True:
+            warnings.warn(
+                "the data loader shuffles, so these rows will not match those of any other "
+                "capture, and their scores will be near 0. Make it with shuffle=False.",
+                stacklevel=3,
+            )
+            return

@@ -1,0 +1,189 @@
+"""Run the checks and the timings, and print them as Markdown to paste into a report."""
+
+import dataclasses
+import importlib.metadata
+import platform
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jdsim.core.confounders import Confounders
+from jdsim.core.measure import Measure
+from jdsim.core.version import __version__
+from jdsim.measures.cca import CCA
+from jdsim.measures.cka import CKA
+from jdsim.measures.dcka import DCKA
+from jdsim.measures.deconfounded import Deconfounded
+from jdsim.measures.distance_correlation import DistanceCorrelation
+from jdsim.measures.mutual_knn import MutualKNN
+from jdsim.measures.predictivity import Predictivity
+from jdsim.measures.procrustes import Procrustes
+from jdsim.measures.rsa import DRSA, RSA
+from jdsim.selftest import reference
+from jdsim.streams.stream import stream
+from jdsim.sweeps.sweep import sweep
+
+Arrays = tuple[Float[np.ndarray, "n _"], ...]
+# Rows, features and input features.
+Size = tuple[int, int, int]
+
+ROUTES = "lowrank", "eigh", "polynomial"
+_NARROW, _WIDE, _ITERATED = (120, 20, 8), (60, 90, 70), (640, 32, 700)
+_SMALL_TIMED = [(600, 64, 128)]
+_TIMED = [(1000, 512, 3072), (3000, 768, 768), (3000, 4096, 3072), (10_000, 512, 3072)]
+_GRADIENT_BOUND = 1e-3
+# No further timing starts after this, so that a slow device still ends in good time.
+_SECONDS = 360
+_CALLS = 3
+
+
+def _cases() -> Iterator[tuple[Measure, Size]]:
+    routes = [DCKA(method=route) for route in ROUTES]  # type: ignore[arg-type]
+    plain = [Procrustes(), CCA(), CCA(variance=0.9), CCA(weighted=True), MutualKNN()]
+    plain += [DistanceCorrelation(), Predictivity(), CKA(), CKA(debiased=True), CKA(kernel="rbf")]
+    others: list[Measure] = [
+        DCKA(psd=False),
+        DCKA(kernel="rbf"),
+        RSA(),
+        DRSA(correlation="pearson"),
+    ]
+    others += [DRSA(correlation="partial_spearman"), Deconfounded(Procrustes(), directions=2)]
+    yield from ((measure, _NARROW) for measure in [*routes, *plain, *others])
+    yield DCKA(), _WIDE
+    yield DCKA(method="lowrank"), _ITERATED
+
+
+def _made_up(n: int, p: int, p0: int) -> Arrays:
+    """Two random ReLU layers on inputs whose spectrum falls, as that of pixels does."""
+    normal = partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    inputs = normal((n, p0)) / np.sqrt(np.arange(1, p0 + 1, dtype=np.float32))
+    return *(np.maximum(inputs @ normal((p0, p)), 0) for _ in "xy"), inputs
+
+
+def _has_gradient(measure: Measure) -> bool:
+    return not isinstance(measure, MutualKNN) and "spearman" not in getattr(
+        measure, "correlation", ""
+    )
+
+
+def _errors(measure: Measure, arrays: Arrays) -> tuple[float, float | None]:
+    """Of the score, and of its derivative along its own gradient, relative to that."""
+    wanted = reference.score(measure, *arrays)
+    if not _has_gradient(measure):
+        return abs(float(measure(*arrays)) - wanted), None
+    score, gradients = jax.jit(jax.value_and_grad(lambda arrays: measure(*arrays)))(arrays)
+    gradients = [np.asarray(gradient, np.float64) for gradient in gradients]
+    size = np.sqrt(sum(np.sum(gradient**2) for gradient in gradients))
+    if not 0 < size < np.inf:
+        return abs(float(score) - wanted), np.nan
+    up, down = (
+        reference.score(
+            measure, *(a + step * g / size for a, g in zip(arrays, gradients, strict=True))
+        )
+        for step in (1e-5, -1e-5)
+    )
+    return abs(float(score) - wanted), abs((up - down) / 2e-5 / size - 1)
+
+
+def _checks() -> Iterator[tuple[str, Size, float, Callable[[], tuple[float, float | None]]]]:
+    """A name, a size, the bound on the score's error, and the check itself."""
+    for measure, size in _cases():
+        bound = reference.tolerance(measure)
+        yield repr(measure), size, bound, partial(_errors, measure, _made_up(*size))
+    x, y, z = _made_up(*_NARROW)
+    several = Confounders(z, x[:, :1])
+    for name, score, inputs in [
+        ("Confounders", lambda: DCKA()(x, y, several), several),
+        ("sweep", lambda: sweep({0: x}, {0: y}, inputs=z, progress=False).item(), z),
+        ("stream", lambda: stream([(x, y, z)], progress=False).item(), z),
+    ]:
+        yield name, _NARROW, 1e-5, partial(_gap, score, reference.dcka(x, y, inputs))
+
+
+def _gap(score: Callable[[], Any], wanted: float) -> tuple[float, None]:
+    return abs(float(score()) - wanted), None
+
+
+def _print_checks() -> bool:
+    print("| check | size | error | bound | gradient's error | |\n|" + " --- |" * 6)
+    passed = True
+    for name, size, bound, check in _checks():
+        try:
+            error, slope_error = check()
+            is_right = error <= bound and (slope_error is None or slope_error <= _GRADIENT_BOUND)
+            slope = "" if slope_error is None else f"{slope_error:.0e}"
+            cells = f"{error:.0e} | {bound:.0e} | {slope} | {'ok' if is_right else '**WRONG**'}"
+        except Exception as failure:  # A report is worth more with the other rows in it.
+            is_right, cells = False, f"| | | **FAILED**: {_brief(failure)}"
+        print(f"| {name} | {_label(size)} | {cells} |", flush=True)
+        passed &= is_right
+    return passed
+
+
+def _print_timings(sizes: list[Size], deadline: float) -> bool:
+    """Large sizes have no float64 value, but their routes must agree with each other."""
+    measures = {"CKA": CKA(), "auto": DCKA()}
+    measures |= {route: dataclasses.replace(DCKA(), method=route) for route in ROUTES}  # type: ignore[arg-type]
+    print("\nMilliseconds a pair, warm, and seconds for the first call.\n")
+    print(f"| size | {' | '.join(measures)} | |")
+    print("|" + " --- |" * (len(measures) + 2))
+    passed = True
+    for size in sizes:
+        arrays, cells, scores = jax.device_put(_made_up(*size)), [], []
+        for name, measure in measures.items():
+            is_cubic = name in ("eigh", "polynomial") and size[0] > 3000
+            if time.monotonic() > deadline or (is_cubic and jax.default_backend() == "cpu"):
+                cells.append("skipped")
+                continue
+            try:
+                score, first, warm = _timed(partial(measure, *arrays))
+            except Exception as failure:
+                cells.append(f"**FAILED**: {_brief(failure)}")
+                passed = False
+                continue
+            scores += [score] if measure.deconfounded else []
+            cells.append(f"{1000 * warm:,.1f} ({first:.1f})")
+        agree = not scores or bool(np.ptp(scores) <= 2e-4)
+        print(
+            f"| {_label(size)} | {' | '.join(cells)} | {'ok' if agree else '**WRONG**'} |",
+            flush=True,
+        )
+        passed &= agree
+    return passed
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, float, float]:
+    seconds: list[float] = []
+    while len(seconds) <= _CALLS and (len(seconds) < 2 or sum(seconds[1:]) < 1):
+        start = time.perf_counter()
+        score = float(call())
+        seconds.append(time.perf_counter() - start)
+    return score, seconds[0], min(seconds[1:])
+
+
+def _label(size: Size) -> str:
+    return " / ".join(f"{count:,}" for count in size)
+
+
+def _brief(failure: Exception) -> str:
+    return " ".join(f"{type(failure).__name__}: {failure}".replace("|", " ").split())[:200]
+
+
+def run(*, small: bool) -> bool:
+    """Whether every value was right."""
+    start, device = time.monotonic(), jax.devices()[0]
+    print(
+        f"jdsim {__version__}, JAX {importlib.metadata.version('jax')}, Python "
+        f"{platform.python_version()}, on {device.device_kind} ({device.platform}). Sizes are rows "
+        "/ features / input features.\n"
+    )
+    passed = _print_checks()
+    passed &= _print_timings(_SMALL_TIMED if small else _TIMED, start + _SECONDS)
+    verdict = "All values are right" if passed else "SOME VALUES ARE WRONG"
+    print(f"\n{verdict}. That took {time.monotonic() - start:.0f} s.")
+    return passed

@@ -1,0 +1,67 @@
+"""Which examples make two representations alike, and which set them apart."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jdsim.core import checks, steps
+from jdsim.core.arguments import Data, as_matrix
+from jdsim.core.confounders import members_of
+from jdsim.core.measure import Measure
+from jdsim.core.prepared import PreparedInputs
+from jdsim.linalg.normalize import unit_centered
+from jdsim.measures.dcka import DCKA
+
+
+def influence(
+    x: Data, y: Data, inputs: Data = None, inputs_y: Data = None, *, measure: Measure = DCKA()
+) -> Float[Array, " n"]:
+    """Each row's effect on the score: leaving row i out moves the score by about minus entry i.
+
+    It is the derivative of the score by the row's weight, uᵢ = ½ Σ ⟨∂score/∂rowᵢ, centred rowᵢ⟩
+    over x, y and the confounders, from one gradient. The entries sum to 0, and their norm is a
+    standard error. All are NaN if the score is.
+
+    Args:
+        x, y, inputs, inputs_y: As for the measure. Confounders must be raw, not prepared.
+        measure: One that depends on the rows through their second moments: linear CKA or dCKA,
+            `Procrustes`, `CCA`, or `Deconfounded` of those.
+
+    >>> x, noise = jax.random.normal(jax.random.key(0), (2, 100, 4))
+    >>> y = (x + noise / 4).at[7].multiply(-1).at[7, 0].set(8)
+    >>> int(influence(x, y, measure=CKA()).argmin())
+    7
+    """
+    return score_and_influence(x, y, inputs, inputs_y, measure)[1]
+
+
+def score_and_influence(
+    x: Data, y: Data, inputs: Data, inputs_y: Data, measure: Measure
+) -> tuple[Float[Array, ""], Float[Array, " n"]]:
+    *arrays, _ = checks.pair(measure, x, y, inputs, inputs_y, None)
+    if not measure.weighs_rows_by_scale:
+        raise ValueError(
+            f"one gradient does not give a row's influence on {measure}. Use linear CKA or dCKA, "
+            "Procrustes or CCA, or for an interval method='halves'."
+        )
+    if any(isinstance(one, PreparedInputs) for one in arrays):
+        raise ValueError("a row's influence also runs through the confounder. Pass it raw.")
+    return _compiled(measure, arrays)
+
+
+@partial(jax.jit, static_argnums=0)
+def _compiled(measure: Measure, arrays: list[Any]) -> tuple[Float[Array, ""], Float[Array, " n"]]:
+    matrices = jax.tree.map(as_matrix, arrays)
+    finite = jnp.array([jnp.isfinite(m).all() for one in matrices for m in members_of(one)]).all()
+    centered = jax.tree.map(lambda matrix: unit_centered(matrix)[0], matrices)
+
+    def score(weights: Float[Array, " n"]) -> Float[Array, ""]:
+        weighted = jax.tree.map(lambda matrix: matrix * jnp.sqrt(weights)[:, None], centered)
+        return steps.score_pair(measure, *weighted, None)[0]
+
+    value, effects = jax.value_and_grad(score)(jnp.ones(len(centered[0]), centered[0].dtype))
+    defined = finite & ~jnp.isnan(value)
+    return jnp.where(defined, value, jnp.nan), jnp.where(defined, effects, jnp.nan)

@@ -1,0 +1,130 @@
+"""From a path to a lazy mapping of layers, or of models and their layers."""
+
+import difflib
+import fnmatch
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+
+from jdsim.storage import tables
+from jdsim.storage.layer_folder import INDEX, read_index
+from jdsim.storage.natural_order import natural
+from jdsim.storage.readers import (
+    READERS,
+    Contents,
+    Stored,
+    check_numbers,
+    pass_over,
+    reading,
+)
+from jdsim.storage.sources import Archive, Source, in_memory, stand_in
+from jdsim.storage.store import is_store
+
+_SUFFIXES = [*READERS, *tables.SUFFIXES]
+_FORMATS = f"{', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}"
+# Beside these, a table or a checkpoint is taken for something else than activations.
+_ARRAY_SUFFIXES = ".npy", ".npz", ".safetensors"
+
+
+def load_path(path: Path, names: Sequence[str]) -> Archive:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist.")
+    loaded = _load(path, names, depth=0)
+    return Archive({path.stem: loaded}) if isinstance(loaded, Source) else loaded
+
+
+def _load(path: Path, names: Sequence[str], depth: int) -> Source | Archive:
+    """A file of one array is a layer. One of several, or a folder of layers, is a model."""
+    if not path.is_dir():
+        return _load_file(path, names)
+    members = _members(path)
+    if depth and any(member.is_dir() for member in members.values()):
+        raise ValueError(f"{path} is one model's folder, so it must hold a file for each layer.")
+    # In a folder, `names` picks among the tables, and not among their columns.
+    loaded = {
+        name: _load(member, () if member.suffix.lower() in tables.SUFFIXES else names, depth + 1)
+        for name, member in members.items()
+    }
+    layers = {name: one for name, one in loaded.items() if isinstance(one, Source)}
+    if len(layers) == len(members):
+        text = [name for name, one in layers.items() if one.preview.dtype.kind in "SUT"]
+        pass_over(path, "arrays of text", text)
+        layers = {name: one for name, one in layers.items() if name not in text}
+        return Archive({name: layers[name] for name in _picked(path, list(layers), names)})
+    if depth:
+        raise ValueError(f"{path} is one model's folder, so it must hold a file for each layer.")
+    if layers:
+        model = next(members[name] for name in members if name not in layers)
+        raise ValueError(
+            f"{path} mixes layers, as {members[next(iter(layers))].name}, with models, as "
+            f"{model.name}. Move one away."
+        )
+    return Archive({name: in_memory(str(members[name]), one) for name, one in loaded.items()})
+
+
+def _members(folder: Path) -> dict[str, Path]:
+    indexed = read_index(folder)
+    listed = {folder / INDEX, *indexed.values()}
+    visible = (p for p in folder.iterdir() if not p.name.startswith((".", "__")))
+    paths = sorted(path for path in visible if path not in listed and not is_store(path))
+    data = [path for path in paths if path.is_dir() or path.suffix.lower() in _ARRAY_SUFFIXES]
+    if not data and not indexed:
+        data = [path for path in paths if path.suffix.lower() in _SUFFIXES]
+    members = dict(indexed)
+    for path in data:
+        name = path.name if path.is_dir() else path.stem
+        if name in members:
+            raise ValueError(f"{members[name]} and {path} would both be {name!r}. Move one away.")
+        members[name] = path
+    if not members:
+        raise ValueError(f"{folder} holds no {_FORMATS} file.")
+    pass_over(folder, "other files", [path.name for path in paths if path not in data])
+    return {name: members[name] for name in [*indexed, *natural(members)]}
+
+
+def _load_file(path: Path, names: Sequence[str]) -> Source | Archive:
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise ValueError(f"{path} is not a {_FORMATS} file, or a folder of them.")
+    with reading(path):
+        contents = _table(path, names) if suffix in tables.SUFFIXES else READERS[suffix](path)
+    if isinstance(contents, Stored):
+        return _source(path, str(path), contents)
+    picked = _picked(path, list(contents), names)
+    others = [name for name in picked if contents[name].like.dtype.kind in "OSUT"]
+    others += [name for name in picked if name not in others and not contents[name].like.ndim]
+    if len(others) == len(picked):
+        raise ValueError(f"{path} holds no arrays of numbers.")
+    pass_over(path, "what is not an array of numbers", others)
+    sources: dict[Hashable, Source] = {
+        name: _source(path, f"{path}[{name!r}]", contents[name])
+        for name in picked
+        if name not in others
+    }
+    return Archive(sources)
+
+
+def _table(path: Path, names: Sequence[str]) -> Contents:
+    table = tables.read_table(path, names)
+    return Stored(lambda: table, stand_in(table.shape, "float64"))
+
+
+def _source(path: Path, name: str, stored: Stored) -> Source:
+    with reading(path):
+        check_numbers(stored.like)
+    return Source(name, reading(path)(stored.read), stored.like)
+
+
+def _picked(path: Path, present: list[str], patterns: Sequence[str]) -> list[str]:
+    """The names that a pattern matches, in their own order. Without patterns, all."""
+    chosen = set() if patterns else set(present)
+    for pattern in patterns:
+        found = (
+            [pattern]
+            if pattern in present
+            else [name for name in present if fnmatch.fnmatchcase(name, pattern)]
+        )
+        if not found:
+            nearest = difflib.get_close_matches(pattern, present, cutoff=0)
+            raise ValueError(f"{path} has no array {pattern!r}. The nearest names are {nearest}.")
+        chosen.update(found)
+    return [name for name in present if name in chosen]

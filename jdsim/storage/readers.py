@@ -1,0 +1,232 @@
+"""The arrays of one file, by format. Nothing in a file is ever run."""
+
+import contextlib
+import json
+import pickle
+import warnings
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import safetensors
+
+from jdsim.core.arguments import Data, as_array
+from jdsim.storage.natural_order import natural
+from jdsim.storage.sources import npz_preview, stand_in
+
+_DAMAGE = (
+    *(ValueError, KeyError, EOFError, OSError, RuntimeError, IndexError),
+    *(zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
+)
+# safetensors cannot make NumPy arrays of these itself.
+_FLOAT8 = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+}
+
+
+class Stored(NamedTuple):
+    """One array in a file. Each read opens the file anew, so that many entries hold none open."""
+
+    read: Callable[[], Data]
+    # Of the same shape and dtype, but taking no memory.
+    like: np.ndarray
+
+
+# The one array of a file that has no names, or its arrays by name.
+Contents = Stored | dict[str, Stored]
+
+
+class Unsupported(Exception):
+    """A file that is whole, but holds something other than arrays."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Unsupported as error:
+        raise ValueError(f"cannot read {path}: {error}") from None
+    except PermissionError:
+        raise
+    except _DAMAGE as error:
+        raise ValueError(
+            f"{path} is cut off, or is not a {path.suffix} file of plain numbers: {error}"
+        ) from None
+
+
+def _stored(read: Callable[[], Data], like: Any) -> Stored:
+    return Stored(read, stand_in(like.shape, like.dtype))
+
+
+def _npy(path: Path) -> Contents:
+    def read() -> np.ndarray:
+        return np.lib.format.open_memmap(path, mode="r")
+
+    try:
+        return _stored(read, read())
+    except ValueError as error:
+        if "Python objects" not in str(error):
+            raise
+        raise Unsupported(
+            "it holds pickled Python objects, as np.save makes of a dict or of a ragged list. Save "
+            "a dict of layers with np.savez(path, **layers)."
+        ) from None
+
+
+def _npz(path: Path) -> Contents:
+    @contextlib.contextmanager
+    def open_file() -> Iterator[np.lib.npyio.NpzFile]:
+        with path.open("rb") as raw, np.lib.npyio.NpzFile(raw, allow_pickle=False) as file:
+            yield file
+
+    def read(key: str) -> np.ndarray:
+        with open_file() as file:
+            return file[key]
+
+    with open_file() as file:
+        return {key: Stored(partial(read, key), npz_preview(file, key)) for key in file}
+
+
+def _safetensors(path: Path) -> Contents:
+    def read(key: str) -> np.ndarray:
+        with safetensors.safe_open(path, "np") as file:
+            return file.get_tensor(key)
+
+    def read_float8(key: str, like: np.ndarray) -> np.ndarray:
+        with path.open("rb") as file:
+            header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            file.seek(header[key]["data_offsets"][0], 1)
+            return np.fromfile(file, np.uint8, like.size).view(like.dtype).reshape(like.shape)
+
+    def one(key: str, view: Any) -> Stored:
+        shape = view.get_shape()
+        if view.get_dtype() in _FLOAT8:
+            like = stand_in(shape, _FLOAT8[view.get_dtype()])
+            return Stored(partial(read_float8, key, like), like)
+        # Only a piece of a tensor tells its NumPy dtype.
+        dtype = view[:1].dtype if shape and all(shape) else np.float32
+        return Stored(partial(read, key), stand_in(shape, dtype))
+
+    with safetensors.safe_open(path, "np") as file:
+        return {key: one(key, file.get_slice(key)) for key in natural(file.keys())}
+
+
+def _torch(path: Path) -> Contents:
+    try:
+        import torch
+    except ModuleNotFoundError:
+        raise Unsupported("that needs PyTorch. Install it, or save as .safetensors.") from None
+
+    def load() -> dict[str, Any]:
+        try:
+            loaded = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        except pickle.UnpicklingError:
+            raise Unsupported(
+                "it is damaged, or holds more than tensors, such as NumPy arrays or a model, and "
+                "loading those could run code. Save a tensor, or a dict of tensors."
+            ) from None
+        return dict(_leaves(loaded, "", lambda value: isinstance(value, torch.Tensor)))
+
+    def one(name: str, value: Any) -> Stored:
+        if not isinstance(value, torch.Tensor):
+            return Stored(lambda: value, np.array("not numbers"))
+        dtype = as_array(torch.zeros((), dtype=value.dtype), name).dtype
+        return Stored(lambda: as_array(load()[name], name), stand_in(tuple(value.shape), dtype))
+
+    found = {name: one(name, value) for name, value in load().items()}
+    return found[""] if list(found) == [""] else found
+
+
+def _leaves(value: Any, name: str, is_array: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+    """What nested dicts and lists of arrays hold, under names such as `encoder/3`."""
+    if isinstance(value, list | tuple) and any(map(is_array, value)):
+        value = dict(enumerate(value))
+    if not isinstance(value, Mapping):
+        yield name, value
+        return
+    for key, part in value.items():
+        yield from _leaves(part, f"{name}/{key}" if name else str(key), is_array)
+
+
+def _hdf5(path: Path, *, from_matlab: bool = False) -> Contents:
+    import h5py
+
+    def read(key: str) -> np.ndarray:
+        with h5py.File(path) as file:
+            # MATLAB writes its axes in reverse.
+            return file[key][()].T if from_matlab else file[key][()]
+
+    def visit(key: str, item: Any) -> None:
+        if isinstance(item, h5py.Dataset) and not key.startswith("#"):
+            shape = item.shape or ()
+            is_text = item.attrs.get("MATLAB_class") == b"char"
+            like = stand_in(shape[::-1] if from_matlab else shape, "U1" if is_text else item.dtype)
+            found[key] = Stored(partial(read, key), like)
+
+    found: dict[str, Stored] = {}
+    with h5py.File(path) as file:
+        file.visititems(visit)
+    return {key: found[key] for key in natural(found)}
+
+
+def _matlab(path: Path) -> Contents:
+    import scipy.io
+
+    def load(*names: str) -> dict[str, Any]:
+        variables = scipy.io.loadmat(path, variable_names=names or None)
+        own = {name: _fields(value) for name, value in variables.items() if name[:2] != "__"}
+        return dict(_leaves(own, "", lambda value: True))
+
+    try:
+        if scipy.io.matlab.matfile_version(path)[0] == 2:
+            return _hdf5(path, from_matlab=True)
+        return {
+            name: _stored(lambda name=name: load(name.split("/")[0])[name], value)  # type: ignore[misc]
+            for name, value in load().items()
+        }
+    except scipy.io.matlab.MatReadError as error:
+        raise ValueError(error) from None
+
+
+def _fields(value: Any) -> Any:
+    """A MATLAB struct as a dict, and an array of structs as a list in MATLAB's order."""
+    if not value.dtype.names:
+        return value.toarray() if hasattr(value, "toarray") else value
+    structs = [{name: _fields(one[name]) for name in value.dtype.names} for one in value.ravel("F")]
+    return structs if structs[1:] else structs[0]
+
+
+READERS: dict[str, Callable[[Path], Contents]] = {
+    ".npy": _npy,
+    ".npz": _npz,
+    ".safetensors": _safetensors,
+    **dict.fromkeys([".pt", ".pth"], _torch),
+    **dict.fromkeys([".h5", ".hdf5"], _hdf5),
+    ".mat": _matlab,
+}
+
+
+def check_numbers(like: np.ndarray) -> None:
+    if like.dtype.names:
+        raise Unsupported(
+            f"it holds records with the fields {like.dtype.names}. Save a plain array, as "
+            "numpy.lib.recfunctions.structured_to_unstructured makes."
+        )
+    if like.dtype.name.startswith("void"):
+        raise Unsupported(
+            "NumPy saves bfloat16 as untyped bytes. Save it as .safetensors or float32."
+        )
+
+
+def pass_over(where: Path, what: str, names: list[str]) -> None:
+    if names:
+        listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if names[5:] else "")
+        warnings.warn(f"passed over {what} in {where}: {listed}.", stacklevel=2)

@@ -1,0 +1,130 @@
+"""Statistics for rows that come in groups, and each row's influence."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.stats
+from cases import assert_close, expected, triple
+
+from jdsim import (
+    CCA,
+    CKA,
+    DCKA,
+    RSA,
+    Confounders,
+    Deconfounded,
+    Procrustes,
+    influence,
+    interval,
+    permutation_test,
+    sweep,
+)
+from jdsim.core.draws import half_sample
+from jdsim.core.groups import Groups
+from jdsim.selftest import reference
+from jdsim.stats import sweep_intervals
+
+KEY = jax.random.key(0)
+X, Y, Z = triple()
+EQUAL = np.arange(60) % 10
+UNEQUAL = np.random.default_rng(0).permutation(np.repeat(np.arange(15), [2, 4, 6] * 5))
+
+
+@pytest.mark.parametrize("labels", [EQUAL, UNEQUAL, np.char.add("s", EQUAL.astype(str))])
+def test_draws_keep_groups_whole(labels):
+    groups = Groups.of(labels, 60)
+    for split in range(5):
+        first, second = (np.asarray(half_sample(KEY, 2 * split + i, 60, groups)) for i in (0, 1))
+        assert len(set(first)) == len(set(second)) >= 27
+        assert not set(labels[first]) & set(labels[second])
+        order = np.asarray(groups.permutation(jax.random.fold_in(KEY, split)))
+        assert sorted(order) == list(range(60)) != list(order)
+        for label in set(labels):
+            taken = order[labels == label]
+            assert list(taken) == list(np.flatnonzero(labels == labels[taken[0]]))
+
+
+def tokens(key, labels, count):
+    """Arrays whose rows correlate by 0.5 within a group."""
+    shared, own = jax.random.normal(key, (2, count, 60, 4))
+    return shared[:, labels] + own
+
+
+@pytest.mark.parametrize("labels", [EQUAL, UNEQUAL], ids=["equal", "unequal"])
+def test_false_positives(labels):
+    def rejects(key, groups):
+        options = {"measure": CKA(), "key": key, "resamples": 19, "groups": groups}
+        return permutation_test(*tokens(key, labels, 2), **options).pvalue <= 0.1 + 1e-6
+
+    keys = jax.random.split(KEY, 400)
+    count = int(jax.lax.map(lambda key: rejects(key, labels), keys).sum())
+    assert scipy.stats.binomtest(count, 400, 0.1).pvalue > 0.001
+    assert jax.lax.map(lambda key: rejects(key, None), keys).mean() > 0.4
+
+
+def test_an_interval_and_a_sweep_draw_the_same_groups():
+    options = {"measure": CKA(), "key": KEY, "resamples": 10, "groups": EQUAL}
+    rows = [np.asarray(half_sample(KEY, i, 60, Groups.of(EQUAL, 60))) for i in range(10)]
+    samples = np.array([reference.cka(X[half], Y[half]) for half in rows])
+    error = np.sqrt(np.mean((samples[::2] - samples[1::2]) ** 2)) / 2
+    low = reference.cka(X, Y) - scipy.stats.t(1 / (1 / 5 + 1 / 9)).ppf(0.975) * error
+    assert_close(interval(X, Y, **options).low, low, 1e-5)
+    assert_close(sweep_intervals(sweep({0: X}, {0: Y}, **options) - 0).low, low, 1e-5)
+
+
+def weighted_score(measure, weights, *arrays):
+    """Rows and their negatives have a mean of zero, so these keep the weighted moments."""
+    rows = [
+        np.sqrt(weights)[:, None] * (a - np.average(a, 0, weights)) for a in map(np.float64, arrays)
+    ]
+    x, y, *members = (np.vstack([a, -a]) for a in rows)
+    return expected(measure, x, y, Confounders(*members))
+
+
+@pytest.mark.parametrize("measure", [CKA(), DCKA(), CCA(), Deconfounded(Procrustes())], ids=repr)
+def test_influence_is_the_derivative_by_a_rows_weight(measure):
+    arrays = X + 100, Y, Z, Z[:, :2] ** 2
+    effects = influence(*arrays[:2], Confounders(*arrays[2:]), measure=measure)
+    for row in (0, 17, 59):
+        step = 1e-5 * (np.arange(60) == row)
+        up, down = (weighted_score(measure, 1 + s, *arrays) for s in (step, -step))
+        assert_close(effects[row], (up - down) / 2e-5, 1e-5)
+    assert_close(effects.sum(), 0, 1e-5)
+
+
+def test_an_interval_from_influence():
+    effects = np.float64(influence(X, Y, Z))
+    for labels in (None, EQUAL):
+        sums = effects if labels is None else np.bincount(labels, effects)
+        reach = scipy.stats.t(len(sums) - 1).ppf(0.975) * sums.std(ddof=1) * len(sums) ** 0.5
+        result = interval(X, Y, Z, method="influence", groups=labels)
+        assert_close(
+            [result.low, result.high], reference.dcka(X, Y, Z) + np.array([-reach, reach]), 1e-5
+        )
+    for bad in (0 * X, X * np.nan):
+        assert np.isnan(influence(bad, Y, Z)).all()
+    assert np.isnan(influence(X, Y, Z * np.nan)).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: interval(X, Y, Z, key=KEY, groups=EQUAL[1:]), "one label a row"),
+        (lambda: interval(X, Y, Z, key=KEY, groups=EQUAL // 3), "about 8 groups"),
+        (
+            lambda: interval(X, Y, Z, key=KEY, groups=np.where(EQUAL, EQUAL, np.nan)),
+            "missing label",
+        ),
+        (lambda: interval(X, Y, Z), "jax.random.key"),
+        (
+            lambda: permutation_test(X, Y, Z, key=KEY, groups=np.sqrt(np.arange(60)) // 1),
+            "equal size",
+        ),
+        (lambda: sweep({0: X}, inputs=Z, groups=EQUAL), "groups has no effect"),
+        (lambda: influence(X, Y, measure=RSA(correlation="pearson")), "method='halves'"),
+        (lambda: influence(X, Y, DCKA().prepare_inputs(Z)), "Pass it raw"),
+    ],
+)
+def test_errors(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

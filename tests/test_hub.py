@@ -1,0 +1,174 @@
+"""From model folders and a folder or file of examples to scores, on tiny made-up models."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+import xarray
+from cases import assert_close, patches
+from PIL import Image
+from typer.testing import CliRunner
+
+import jdsim
+from jdsim import io, models
+from jdsim.capturing.baseline import copy_key
+from jdsim.cli import app
+from jdsim.hub import examples, subject
+from jdsim.selftest import reference
+
+torch = pytest.importorskip("torch")
+timm, transformers = map(pytest.importorskip, ["timm", "transformers"])
+
+from safetensors.torch import save_file  # noqa: E402
+
+from jdsim.hub.blocks import repeated_blocks  # noqa: E402
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+WORDS = np.random.default_rng(0).integers(1, 30, (20, 9))
+LINES = [" ".join(f"w{word}" for word in row[: 2 + i % 7]) for i, row in enumerate(WORDS)]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    root = tmp_path_factory.mktemp("site")
+    torch.manual_seed(0)
+    for i, pixels in enumerate(patches(20, 32).reshape(20, 32, 32, 3).astype(np.uint8)):
+        (folder := root / "photos" / f"class{i // 10}").mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(folder / f"{i}.PNG")
+    (root / "photos/notes.txt").write_text("stray")
+    (root / "lines.txt").write_text("\r\n\r\n".join(LINES), encoding="utf-8-sig")
+
+    (root / "resnet").mkdir()
+    resnet = timm.create_model("test_resnet")
+    save_file(resnet.state_dict(), root / "resnet/model.safetensors")
+    settings = resnet.pretrained_cfg | {"input_size": [3, 32, 32]}
+    config = {"architecture": "test_resnet", "pretrained_cfg": settings}
+    (root / "resnet/config.json").write_text(json.dumps(config))
+    config = transformers.ViTConfig(**SMALL, intermediate_size=16, image_size=32)
+    transformers.ViTModel(config).save_pretrained(root / "vit")
+    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(root / "vit")
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(30)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    for name in "ab":
+        config = transformers.LlamaConfig(**SMALL, intermediate_size=16, vocab_size=30)
+        transformers.LlamaForCausalLM(config).save_pretrained(root / name)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(root / name)
+    return root
+
+
+def by_hand(model):
+    """The first block, on one sentence at a time."""
+    with torch.no_grad():
+        ids = (torch.tensor([[int(word[1:]) for word in line.split()]]) for line in LINES)
+        states = [model(one, output_hidden_states=True).hidden_states[1][0].mean(0) for one in ids]
+    return (np.float64(states) - np.mean(states, 0)) / np.std(states, 0)
+
+
+def test_text_against_a_reference_and_resuming(site, tmp_path, monkeypatch):
+    options = {"networks": 3, "batch_size": 8, "store": tmp_path, "null": 19}
+    result = jdsim.compare(site / "a", site / "b", site / "lines.txt", **options)
+    real, copies = [], []
+    for name, key in zip("ab", jax.random.split(jax.random.key(0)), strict=True):
+        model = transformers.AutoModel.from_pretrained(site / name)
+        real.append(reference.gram(by_hand(model)))
+        made = (models.untrained(model, copy_key(key, i)) for i in range(3))
+        copies.append([reference.gram(by_hand(copy)) for copy in made])
+
+    def dcka(*grams):
+        return reference.dcka(*grams, kernel="precomputed")
+
+    (xs, ys), cell = copies, result.sel(x="layers.0", y="layers.0")
+    chance = [dcka(x, y, sum(xs) - x, sum(ys) - y) for x in xs for y in ys]
+    assert_close(cell.DCKA, dcka(*real, sum(xs), sum(ys)), 1e-4)
+    assert_close([cell.DCKA_chance_low, cell.DCKA_chance_high], [min(chance), max(chance)], 1e-4)
+    assert_close(cell.CKA, reference.cka(*real, kernel="precomputed"), 1e-4)
+    assert (result.DCKA_above_chance == (result.DCKA_chance_high < result.DCKA)).all()
+    assert 0.05 <= cell.DCKA_pvalue <= cell.DCKA_adjusted_pvalue <= 1
+    assert (result.n, result.standardize, result.timm_version) == (20, 1, timm.__version__)
+
+    monkeypatch.delattr(subject.Subject, "capture")
+    assert jdsim.compare(site / "a", site / "b", site / "lines.txt", **options).identical(result)
+
+
+def run(site, monkeypatch, line):
+    monkeypatch.chdir(site)
+    return CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+
+def test_images_from_the_command_line(site, tmp_path, monkeypatch):
+    outputs = f"--out {tmp_path}/s.nc --plot {tmp_path}/s.svg"
+    result = run(site, monkeypatch, f"compare resnet vit --data photos --networks 2 {outputs}")
+    assert result.exit_code == 0, result.stderr
+    assert "notes.txt" in result.stderr
+    scores = xarray.load_dataset(tmp_path / "s.nc")
+    assert (scores.DCKA.directions, scores.x_model, scores.sizes) == (5, "resnet", {"x": 4, "y": 2})
+    assert all(f"<!-- {name} -->" in (tmp_path / "s.svg").read_text() for name in ("resnet", "vit"))
+
+    for name in ("resnet", "vit"):
+        assert (
+            run(
+                site, monkeypatch, f"capture {name} --data photos --out {tmp_path}/{name}"
+            ).exit_code
+            == 0
+        )
+    x, y = (next(iter(io.load(tmp_path / name).values())) for name in ("resnet", "vit"))
+    assert_close(scores.CKA[0, 0], reference.cka(x, y), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("resnet a --data photos", "a takes text, but the data is images"),
+        ("a b --data nowhere", "does not exist"),
+        ("a b --data lines.txt --null 5", "takes 19 pairs"),
+        ("a b --data lines.txt --inputs z.npy", "--inputs is for files"),
+        ("a b --rows 5", "--rows is for models"),
+        ("a b --data lines.txt --layers layer.0", "nearest names"),
+        ("a b --data photos/class0/0.PNG", "not UTF-8 text"),
+    ],
+)
+def test_mistakes(site, monkeypatch, line, cause):
+    result = run(site, monkeypatch, f"compare {line}")
+    assert result.exit_code == 1
+    assert cause in result.stderr
+
+
+def test_remote_code_never_runs(site, tmp_path):
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.A", "AutoModel": "own.B"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text("raise SystemExit")
+    with pytest.raises(ValueError, match="code of its own"):
+        jdsim.compare(tmp_path, tmp_path, site / "lines.txt")
+
+
+def test_images_as_a_viewer_shows_them(tmp_path):
+    grey = np.arange(6, dtype=np.uint8).reshape(2, 3) * 40
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    Image.fromarray(grey).save(tmp_path / "grey.png")
+    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=turned)
+    Image.fromarray(np.dstack([0 * grey] * 3 + [255 - grey])).save(tmp_path / "clear.png")
+    for path in examples.read_examples(tmp_path, 9).items:
+        assert_close(examples.open_image(path), np.dstack([grey] * 3), 0)
+    (tmp_path / "cut.jpg").write_bytes(b"\xff\xd8\xff")
+    with pytest.raises(ValueError, match=r"image .*cut\.jpg"):
+        examples.open_image(tmp_path / "cut.jpg")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "first", "count"),
+    [
+        ("resnet50", "layer1.0", 16),
+        ("convnext_tiny", "stages.0.blocks.0", 18),
+        ("vit_small_patch16_224", "blocks.0", 12),
+        ("swin_tiny_patch4_window7_224", "layers.0.blocks.0", 12),
+        ("densenet121", "features.denseblock1", 7),
+    ],
+)
+def test_repeated_blocks(architecture, first, count):
+    blocks = repeated_blocks(timm.create_model(architecture))
+    assert (blocks[0], len(blocks)) == (first, count)

@@ -1,0 +1,30 @@
+"""That the self-test notices a wrong value. CI runs the whole of it."""
+
+import jax
+import pytest
+from typer.testing import CliRunner
+
+from jdsim import CKA
+from jdsim.cli import app
+from jdsim.linalg.guards import with_gradient_of
+from jdsim.measures.cosine import CosineMeasure
+from jdsim.selftest import run
+
+
+@pytest.mark.parametrize(
+    ("fault", "status"),
+    [(lambda c: c, 0), (lambda c: c + 1e-3, 1), (lambda c: with_gradient_of(c, 1.01 * c), 1)],
+    ids=["none", "value", "gradient"],
+)
+def test_the_exit_status(fault, status, monkeypatch):
+    # Another `max_bytes` makes another measure, so no program that other tests share is spoilt.
+    measure = CKA(max_bytes=2**30 + id(fault))
+    arrays = run._made_up(30, 5, 4)
+    check = "CKA", (30, 5, 4), 1e-5, lambda: run._errors(measure, arrays)
+    monkeypatch.setattr(run, "_checks", lambda: [check])
+    monkeypatch.setattr(run, "_SMALL_TIMED", [])
+    monkeypatch.setattr(CosineMeasure, "_from_cosine", lambda self, cosine: fault(cosine))
+    result = CliRunner().invoke(app, ["selftest", "--small"], catch_exceptions=False)
+    assert result.exit_code == status
+    assert ("WRONG" in result.output) == bool(status)
+    assert jax.devices()[0].device_kind in result.output
