@@ -25,6 +25,11 @@ SETTINGS = [
     *((100, WIDE, "Gaussian", shared) for shared in ("low", "high")),
 ]
 TESTED_ROWS = 40
+GROUPS = {
+    "10 of 10": [10] * 10,
+    "15 of 4 to 12": [4, 6, 8, 10, 12] * 3,
+    "40 of 2 to 8": [2, 4, 6, 8] * 10,
+}
 
 
 def draw(rng, n, p, tails="Gaussian", shared="none"):
@@ -51,10 +56,74 @@ def coverage(rng, measure, setting, trials, resamples):
         jdsim.interval(*draw(rng, *setting), measure=measure, key=key, resamples=resamples)
         for key in keys(rng, trials)
     ]
+    return "{} ({:.2f})".format(*share_covering(results))
+
+
+def share_covering(results):
     value, low, high = np.transpose([(r.value, r.low, r.high) for r in results])
     # The target is the mean score at this n, which each trial takes from all the others.
-    target = (value.sum() - value) / (trials - 1)
-    return f"{percent((low <= target) & (target <= high))} ({value.mean():.2f})"
+    target = (value.sum() - value) / (len(results) - 1)
+    return percent((low <= target) & (target <= high)), value.mean()
+
+
+def by_influence(rng, trials):
+    print_row("n", "features", "data", "shared", "CKA", "dCKA")
+    for setting in SETTINGS:
+        cells = (
+            share_covering(
+                [
+                    jdsim.interval(*draw(rng, *setting), measure=MEASURES[name], method="influence")
+                    for _ in range(trials)
+                ]
+            )[0]
+            for name in ("CKA", "dCKA")
+        )
+        print_row(*setting, *cells)
+
+
+def draw_tokens(rng, labels, shared):
+    """The same, with rows that correlate by 0.5 within a group."""
+    groups, own = (
+        draw(rng, labels.max() + 1, NARROW, shared=shared),
+        draw(rng, len(labels), NARROW, shared=shared),
+    )
+    return [group[labels] + rows for group, rows in zip(groups, own, strict=True)]
+
+
+def with_groups(rng, trials, tests, resamples):
+    print_row(
+        "groups",
+        "measure",
+        "false positives",
+        "without groups",
+        "halves",
+        "influence",
+        "without groups",
+    )
+    for title, sizes in GROUPS.items():
+        labels = np.repeat(np.arange(len(sizes)), sizes)
+        for name in ("CKA", "dCKA"):
+            options = {"measure": MEASURES[name]}
+
+            def rejects(key, groups, labels=labels, options=options):
+                (x, _, inputs), (y, *_) = (draw_tokens(rng, labels, "none") for _ in "xy")
+                test = jdsim.permutation_test(
+                    x, y, inputs, key=key, resamples=39, groups=groups, **options
+                )
+                return test.pvalue <= 0.05
+
+            cells = [
+                percent([rejects(key, groups) for key in keys(rng, count)])
+                for groups, count in ((labels, tests), (None, 100))
+            ]
+            for method, groups in (("halves", labels), ("influence", labels), ("halves", None)):
+                settings = options | {"method": method, "groups": groups, "resamples": resamples}
+                results = [
+                    jdsim.interval(*draw_tokens(rng, labels, "low"), key=key, **settings)
+                    for key in keys(rng, trials)
+                ]
+                cells.append(share_covering(results)[0])
+            print_row(title, name, *cells)
 
 
 def false_positives(rng, measure, p, trials):
@@ -84,8 +153,13 @@ def main():
     parser.add_argument("--tests", type=int, default=1000, help="data sets for each error rate")
     parser.add_argument("--resamples", type=int, default=20, help="halves for each interval")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("table", nargs="?", choices=["halves", "influence", "groups"])
     options = parser.parse_args()
     rng = np.random.default_rng(options.seed)
+    if options.table == "influence":
+        return by_influence(rng, options.trials)
+    if options.table == "groups":
+        return with_groups(rng, options.trials, options.tests, options.resamples)
     print_header("n", "features", "data", "shared")
     for setting in SETTINGS:
         sizes = options.trials, options.resamples

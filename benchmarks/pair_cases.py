@@ -101,9 +101,9 @@ def accelerator(report):
 
 
 CASES = {
-    "paper": partial(against_peers, "dcka", (3000, 768, 768), {"simtorch": 15, "NumPy": 3}),
+    "paper": partial(against_peers, "dcka", (3000, 768, 768), {"simtorch": 15, "NumPy": 4}),
     "tall": partial(against_peers, "dcka", (6000, 256, 768), {"NumPy": 35}),
-    "large": partial(against_peers, "dcka", (10_000, 512, 3072), {"NumPy": 12}),
+    "large": partial(against_peers, "dcka", (10_000, 512, 3072), {"NumPy": 15}),
     "wide-inputs": partial(against_peers, "dcka", (3000, 512, 3072), {"NumPy": 1}),
     "wide": partial(against_peers, "dcka", (1000, 16_384, 3072), {"NumPy": 1}),
     "drsa": partial(against_peers, "drsa", (3000, 512, 3072), {"SciPy": 3}),

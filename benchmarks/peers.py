@@ -2,8 +2,6 @@
 
 import numpy as np
 import scipy.linalg
-import scipy.stats
-from scipy.spatial.distance import squareform
 
 
 def _gram(x: np.ndarray) -> np.ndarray:
@@ -17,7 +15,11 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def numpy_dcka(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:
-    """Dense float32 dCKA with one eigh a side, asking LAPACK only for what can be positive."""
+    return numpy_dcka_table([x], [y], inputs)[0, 0]
+
+
+def numpy_dcka_table(xs: list[np.ndarray], ys: list[np.ndarray], inputs: np.ndarray) -> np.ndarray:
+    """Dense float32 dCKA with one eigh a layer, asking LAPACK only for what can be positive."""
     k0 = _gram(inputs)
     k0 /= np.sqrt(_dot(k0, k0))
 
@@ -35,12 +37,14 @@ def numpy_dcka(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:
         cross = a.T @ b
         return _dot(cross, cross)
 
-    a, b = factor(x), factor(y)
-    return hsic(a, b) / np.sqrt(hsic(a, a) * hsic(b, b))
+    left, right = ([b / hsic(b, b) ** 0.25 for b in map(factor, side)] for side in (xs, ys))
+    return np.array([[hsic(a, b) for b in right] for a in left])
 
 
 def scipy_drsa(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:
     """float32 dRSA with distances from a Gram, which is far faster than `pdist`."""
+    import scipy.stats
+    from scipy.spatial.distance import squareform
 
     def triangle(a: np.ndarray) -> np.ndarray:
         k = _gram(a)

@@ -7,6 +7,7 @@ import platform
 
 import measure_cases
 import pair_cases
+import process_cases
 import stats_cases
 import sweep_cases
 import training_cases
@@ -14,7 +15,8 @@ from report import Report
 from timing import isolated
 
 CASES = (
-    pair_cases.CASES
+    process_cases.CASES
+    | pair_cases.CASES
     | measure_cases.CASES
     | sweep_cases.CASES
     | stats_cases.CASES

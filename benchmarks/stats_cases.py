@@ -34,4 +34,26 @@ def permutations(report):
     report.judge(work, ORDERS * single.seconds / test.seconds, "× separate calls", at_least=10)
 
 
-CASES = {"permutations": permutations}
+def layers():
+    x, y, inputs = np.random.default_rng(0).standard_normal((3, 3000, 256), dtype=np.float32)
+    return np.tanh(x + inputs), np.tanh(x + y + inputs), inputs
+
+
+def one_interval(method):
+    import jax
+
+    import jdsim
+
+    return partial(jdsim.interval, method=method, key=jax.random.key(0))
+
+
+def intervals(report):
+    work = "an interval of dCKA 3,000 / 256 / 256"
+    halves, influence = (
+        report.time(work, method, time_jax, partial(one_interval, method), layers)
+        for method in ("halves", "influence")
+    )
+    report.judge(work, halves.seconds / influence.seconds, "× as fast by influence", at_least=10)
+
+
+CASES = {"permutations": permutations, "intervals": intervals}

@@ -8,6 +8,7 @@ from cases import DIFFERENTIABLE, ROUTES, expected, gaussian, networks, patches,
 import jdsim
 from jdsim import DCKA, DRSA
 from jdsim.linalg import eigenpairs
+from jdsim.selftest import reference
 
 
 def assert_matches_differences(measure, arrays, rtol):
@@ -56,6 +57,27 @@ def test_float64_with_two_confounders(measure):
 @pytest.mark.slow
 def test_real_pixels(route, n, side):
     assert_matches_differences(DCKA(method=route), networks(patches(n, side), 24, 24), 2e-3)
+
+
+@pytest.mark.whole_grid
+@pytest.mark.parametrize("route", ["polynomial"])
+def test_one_feature_a_thousand_times_the_rest(route):
+    x, noise, z = gaussian(300, 64), gaussian(300, 64, seed=1), gaussian(300, 16, seed=2)
+    y = x + noise
+    for a in (x, y):
+        a[:, 0] *= 1000
+    gradient = np.float64(jax.jit(jax.grad(DCKA(method=route)))(x, y, z))
+    # The Daleckii-Krein rule in float64, through the regression and the Gram.
+    k0 = reference.gram(z)
+    residual, other = (reference.deconfound(reference.gram(a), k0) for a in (x, y))
+    own, other = reference.project_psd(residual), reference.project_psd(other)
+    outer = other - np.sum(own * other) / np.sum(own**2) * own
+    values, vectors = np.linalg.eigh(residual)
+    weights = (values.clip(0) + values.clip(0)[:, None]) / (abs(values) + abs(values)[:, None])
+    inner = vectors @ (weights * (vectors.T @ outer @ vectors)) @ vectors.T
+    scale = np.linalg.norm(own) * np.linalg.norm(other) * np.sum(reference.centered(x) ** 2)
+    wanted = 2 * reference.deconfound(inner, k0) @ reference.centered(x) / scale
+    assert np.linalg.norm(gradient - wanted) <= 1e-3 * np.linalg.norm(wanted)
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 import numpy as np
 
-from jdsim.core.arguments import Checked, as_matrix
+from jdsim.core.arguments import Checked, as_matrix, working_dtype
 from jdsim.core.data_kinds import Features
 from jdsim.linalg.column_sums import ColumnSum, add
 from jdsim.linalg.normalize import Mask
@@ -21,15 +21,26 @@ def sum_columns(
     block_columns: int = MAX_BLOCK_COLUMNS,
     place: Callable[[Checked], Checked] = lambda block: block,
     mask: Mask = None,
+    *,
+    pad: bool = False,
 ) -> ColumnSum:
-    """The n×n sum that stands in for `array`. `place` takes a block to the devices."""
+    """The n×n sum that stands in for `array`. `place` takes a block to the devices.
+
+    With `pad`, zero columns fill up the last block, so that arrays of all widths share a program.
+    """
     # The order of columns changes no score, so any order that needs no copy will do.
+    array = np.asarray(array) if pad else array
     flat = array.reshape(len(array), -1, order="A" if isinstance(array, np.ndarray) else "C")
     total = None
     for start in range(0, flat.shape[1], block_columns):
-        block = place(kind.for_device(flat[:, start : start + block_columns], name))
+        block = kind.for_device(flat[:, start : start + block_columns], name)
+        if pad:
+            dtype = working_dtype(block)
+            block = np.pad(np.asarray(block, dtype), ((0, 0), (0, block_columns - block.shape[1])))
+            zeros = np.zeros((len(block),) * 2, dtype), np.ones((), dtype), np.True_
+            total = total or jax.device_put(ColumnSum(*zeros))  # type: ignore[arg-type]
         # Waiting keeps blocks from queueing up in memory.
-        total = jax.block_until_ready(add_block(kind, total, block, mask))
+        total = jax.block_until_ready(add_block(kind, total, place(block), mask))
     assert total is not None
     return total
 

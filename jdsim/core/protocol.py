@@ -26,7 +26,7 @@ Permuter = Callable[[Indices], Any]
 # A subclass that rewrites one of the two methods cannot keep what its parent built on it.
 _BUILT_ON = {
     "embed": (
-        *("embed_rows", "data_kind", "mask_obstacle", "estimate_cost", "permuter"),
+        *("embed_rows", "data_kind", "mask_obstacle", "estimate_cost", "permuter", "dense_seconds"),
         *("on_split_rows", "on_moments", "zero_columns_are_free", "weighs_rows_by_scale"),
     ),
     "score": (
@@ -191,6 +191,10 @@ class Protocol:
         """
         return None
 
+    def dense_seconds(self, n: int) -> float:
+        """Roughly the cost of a layer that comes as its n×n sum, if a sweep may choose that."""
+        return math.inf
+
     def on_split_rows(self) -> Self | None:
         """The measure on a route whose n×n matrices devices can share by rows, if it has one."""
         return None
@@ -201,7 +205,7 @@ class Protocol:
 
     @property
     def zero_columns_are_free(self) -> bool:
-        """Whether zero columns added to a layer, or to its embedding's matrices, change nothing."""
+        """Whether zero columns added to the factors in an embedding change no score."""
         return False
 
 

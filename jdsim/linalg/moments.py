@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jdsim.linalg.guards import divide_or_zero
@@ -55,7 +56,8 @@ class Moments(NamedTuple):
 
 def empty(widths: Sequence[int], pairs: Sequence[Pair], dtype: jnp.dtype) -> Moments:
     def zeros(*shape: int) -> Sum:
-        return Sum.of(jnp.zeros(shape, dtype))
+        # NumPy's, as JAX would compile a program for each shape.
+        return Sum(*jax.device_put((np.zeros(shape, dtype), np.zeros(shape, dtype))))
 
     columns = tuple(Columns(zeros(p).value, zeros().value, zeros(p)) for p in widths)
     return Moments(zeros(), columns, {(i, j): zeros(widths[i], widths[j]) for i, j in pairs})
@@ -102,14 +104,21 @@ def merge(a: Moments, b: Moments) -> Moments:
     return Moments(rows, tuple(columns), {pair: merge_block(*pair) for pair in a.blocks})
 
 
-def block(moments: Moments, first: Sequence[int], second: Sequence[int]) -> Float[Array, "a b"]:
-    """The moments between two groups of arrays, each with its columns side by side."""
+def block(
+    moments: Moments, first: Sequence[int], second: Sequence[int], padding: tuple[int, int]
+) -> Float[Array, "a b"]:
+    """The moments between two groups of arrays side by side, each followed by zero columns.
+
+    Moments that have been brought to the host stay there, which compiles nothing.
+    """
+    xp = moments.rows.value.__array_namespace__()
 
     def one(i: int, j: int) -> Float[Array, "p q"]:
         return moments.blocks[i, j].total() if i <= j else moments.blocks[j, i].total().T
 
-    return jnp.block([[one(i, j) for j in second] for i in first])
+    return xp.pad(xp.block([[one(i, j) for j in second] for i in first]), [(0, p) for p in padding])
 
 
 def is_finite(moments: Moments, group: Sequence[int]) -> jax.Array:
-    return jnp.array([jnp.isfinite(moments.columns[i].mean.value).all() for i in group]).all()
+    xp = moments.rows.value.__array_namespace__()
+    return xp.array([xp.isfinite(moments.columns[i].mean.value).all() for i in group]).all()

@@ -16,7 +16,11 @@ _FIRST_PASS_FLOOR = 2e-5
 _MIN_KEPT = 0.05
 # The optimal step sends the largest eigenvalue to nearly zero, where rounding could flip it.
 _CUSHION = 0.03
-_NULL_SHIFT_ROUNDINGS = 8
+# Eigenvalues up to this many roundings of the largest are those of the null space.
+_NULL_ROUNDINGS = 0.5
+# The gradient treats eigenvalues over this share of the largest apart from the others.
+_LARGE = 0.1
+_FILTER_FLOOR = 0.3
 
 
 def _gains(floor: float, tolerance: float) -> list[float]:
@@ -76,23 +80,49 @@ def _forward(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, 
 
 
 def _backward(a: Float[Array, "n n"], cotangent: Float[Array, "n n"]) -> tuple[Float[Array, "n n"]]:
+    """The projection's derivative is its own transpose, so forward mode serves, and stores nothing.
+
+    Between small eigenvalues the derivative divides by their gaps, which would magnify the rounding
+    of the large ones. So the small ones are split off, and treated at their own scale.
+    """
+    (_, small), (of_large, moved) = jax.jvp(_split, (a,), ((cotangent + cotangent.T) / 2,))
+    return (of_large + _derivative(small / _LARGE, moved),)
+
+
+def _split(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
+    """The PSD part of `a` as that of its large eigenvalues, and a rest that is yet to be projected.
+
+    With a filter f from 0 to 1, λ⁺ = (1 - f³)λ⁺ + (f³λ)⁺. So the filter need not be sharp.
+    """
+    rough = _sharpen(a, _LARGE)
+    identity = jnp.eye(len(a), dtype=a.dtype)
+    low_pass = _projector(_sharpen(identity - 2 * square_matmul(rough, rough), _FILTER_FLOOR))
+    # The first product rounds at the scale of `a`. Filtering its result on both sides keeps that
+    # rounding out of the directions of the large eigenvalues.
+    small = square_matmul(low_pass, square_matmul(square_matmul(low_pass, a), low_pass))
+    small = (small + small.T) / 2
+    large = square_matmul(_projector(_sharpen(rough, _FILTER_FLOOR)), a - small)
+    return (large + large.T) / 2, small
+
+
+def _derivative(a: Float[Array, "n n"], tangent: Float[Array, "n n"]) -> Float[Array, "n n"]:
     """The Daleckii-Krein rule, from the projector P onto the positive eigenvectors.
 
     It keeps PGP, and weighs what joins λᵢ > 0 to λⱼ ≤ 0 by λᵢ / (λᵢ - λⱼ). P's own derivative
-    divides by that gap, and forward mode takes it without storing the iterates.
+    divides by that gap.
     """
 
     def projector(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
         # The shift makes the null space count as negative, where it would never converge.
-        shift = _NULL_SHIFT_ROUNDINGS * eps(a)
+        shift = _NULL_ROUNDINGS * eps(a) / _LARGE
         shifted = (a - shift * jnp.eye(len(a), dtype=a.dtype)) / (1 + shift)
-        return _projector(_sharpen(shifted, shift / 4))
+        return _projector(_sharpen(shifted, shift / 8))
 
     p = projector(a)
-    rows = square_matmul(p, (cotangent + cotangent.T) / 2)
+    rows = square_matmul(p, tangent)
     within = square_matmul(rows, p)
     across = square_matmul(a, rows - within)
-    return (within + jax.jvp(projector, (a,), (across + across.T,))[1],)
+    return within + jax.jvp(projector, (a,), (across + across.T,))[1]
 
 
 project.defvjp(_forward, _backward)

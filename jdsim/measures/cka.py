@@ -1,5 +1,6 @@
 """Centred kernel alignment, and the kernel options that dCKA shares."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Self, get_args
@@ -24,6 +25,8 @@ KernelName = Literal["linear", "rbf", "precomputed"]
 Kernel = KernelName | Callable[[Float[Array, "n p"]], Float[Array, "n n"]]
 
 
+# To build, copy and compare one entry of a Gram, on two CPU cores.
+_SECONDS_AN_ENTRY = 2e-8
 _DATA_KINDS = {"linear": LinearFeatures(), "rbf": EuclideanFeatures(), "precomputed": Grams()}
 
 
@@ -84,6 +87,10 @@ class KernelMeasure(CosineMeasure):
 
     def on_split_rows(self) -> Self | None:
         return None if callable(self.kernel) else self
+
+    def dense_seconds(self, n: int) -> float:
+        # A dense Gram would lose what the debiased estimator keeps beside an outlier.
+        return _SECONDS_AN_ENTRY * n * n if self.on_moments() else math.inf
 
     def on_moments(self) -> Self | None:
         return self if self.kernel == "linear" and not self.debiased else None

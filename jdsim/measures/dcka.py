@@ -1,5 +1,6 @@
 """Deconfounded centred kernel alignment."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast, get_args
@@ -20,7 +21,7 @@ from jdsim.linalg.guards import above_noise
 from jdsim.linalg.normalize import Flag, Mask
 from jdsim.linalg.psd_lowrank import input_basis, positive_factor
 from jdsim.linalg.regression import Regression, factored_residual, regressor, residual, varies
-from jdsim.linalg.routes import Method, project_dense, stays_factored
+from jdsim.linalg.routes import Method, dense_seconds, project_dense, stays_factored
 from jdsim.measures.cka import Kernel, KernelMeasure
 from jdsim.measures.cosine import normed
 from jdsim.measures.deconfounding import InputGrams, confounder_of
@@ -164,6 +165,11 @@ class DCKA(KernelMeasure):
         is_factored = is_narrow and (not p0 or self._stays_factored(n, p, p0))
         copies = 8 if self.psd else 14
         return self._cost(n, p + p0, dense_arrays=0 if is_factored else 7, copies=copies)
+
+    def dense_seconds(self, n: int) -> float:
+        if self.method != "auto":
+            return math.inf
+        return super().dense_seconds(n) + (dense_seconds(n) if self.psd else 0)
 
     def on_split_rows(self) -> Self | None:
         if callable(self.kernel) or (self.psd and self.method in ("eigh", "lowrank")):

@@ -23,7 +23,7 @@ from jdsim.linalg.forms import Factor, Form, trace
 from jdsim.linalg.guards import above_noise, divide_or_zero, eps, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, keep_rows
 from jdsim.linalg.regression import Regression
-from jdsim.linalg.routes import Method
+from jdsim.linalg.routes import MAX_GPU_EIGH, Method
 from jdsim.linalg.subspaces import leading_directions, without
 from jdsim.measures.cka import CKA
 from jdsim.measures.dcka import DCKA
@@ -150,8 +150,17 @@ class Deconfounded(Measure):
     def score_table(self, a: Any, b: Any, wanted: Bool[Array, "M N"]) -> Float[Array, "M N"]:
         return self.measure.score_table(a, b, wanted)
 
+    @property
+    def zero_columns_are_free(self) -> bool:
+        return self.measure.zero_columns_are_free
+
     def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
         own = self._dcka.estimate_cost(n, p, p0)
+        if own.is_dense and n > MAX_GPU_EIGH and jax.default_backend() == "gpu":
+            raise ValueError(
+                f"{self} needs an eigh of size {n:,}, and a GPU takes {MAX_GPU_EIGH:,}. Use fewer "
+                "rows, narrower layers and confounders, or DCKA()."
+            )
         if not p0:
             return own
         inner = self.measure.estimate_cost(n, min(n, p), 0)

@@ -20,6 +20,12 @@ from jdsim.linalg.products import matmul
 from jdsim.measures.cka import CKA
 from jdsim.storage.grid import Grid
 
+Group = tuple[int, ...]
+
+# Moments of up to this size take less time to score than to compile for.
+_SMALL_SIZE = 768
+_MAX_GROWTH = 1.25
+
 
 class Contents(NamedTuple):
     """What a state keeps. A group is the positions of an entry's confounders, then its own."""
@@ -28,8 +34,8 @@ class Contents(NamedTuple):
     grid: Grid
     names: tuple[str, ...]
     widths: tuple[int, ...]
-    x_groups: tuple[tuple[int, ...], ...]
-    y_groups: tuple[tuple[int, ...], ...]
+    x_groups: tuple[Group, ...]
+    y_groups: tuple[Group, ...]
 
     def pairs(self) -> list[moments.Pair]:
         """The blocks of moments that the wanted cells need."""
@@ -54,26 +60,46 @@ def scores(
     measure = contents.measure.on_moments()
     assert measure is not None
     enough = summed.rows.total() >= measure.min_rows
+    groups = list(dict.fromkeys(contents.x_groups + contents.y_groups))
+    widths = _padded_widths({group: [contents.widths[i] for i in group] for group in groups})
+    padding = {group: widths[group][-1] - contents.widths[group[-1]] for group in groups}
+
+    def block(a: Group, b: Group) -> Float[Array, "a b"]:
+        return moments.block(summed, a, b, (padding[a], padding[b]))
+
     summaries = {
         group: _summarize(
-            measure,
-            tuple(contents.widths[i] for i in group),
-            moments.block(summed, group, group),
-            enough & moments.is_finite(summed, group),
+            measure, widths[group], block(group, group), enough & moments.is_finite(summed, group)
         )
-        for group in dict.fromkeys(contents.x_groups + contents.y_groups)
+        for group in groups
     }
     (rows, columns), index = contents.grid.cells()
+    # The score is symmetric, so two widths need a program for only one of their orders.
     couples = [
-        (contents.x_groups[i], contents.y_groups[j]) for i, j in zip(rows, columns, strict=True)
+        tuple(sorted((contents.x_groups[i], contents.y_groups[j]), key=lambda g: (widths[g], g)))
+        for i, j in zip(rows, columns, strict=True)
     ]
     computed = {
-        (a, b): _compare(measure, summaries[a], summaries[b], moments.block(summed, a, b))
-        for a, b in dict.fromkeys(tuple(sorted(couple)) for couple in couples)
+        (a, b): _compare(measure, summaries[a], summaries[b], block(a, b))
+        for a, b in dict.fromkeys(couples)
     }
-    values = jnp.stack([computed[min(couple), max(couple)] for couple in couples])
-    table = jnp.full(contents.grid.shape(), jnp.nan, values.dtype).at[index].set(values)
+    xp = summed.rows.value.__array_namespace__()
+    values = xp.array([*(computed[a, b] for a, b in couples), np.nan], summed.rows.value.dtype)
+    places = np.full(contents.grid.shape(), -1)
+    places[index] = np.arange(len(couples))
+    table = values[places]
     return table, {contents.names[group[-1]]: s.prepared.defined for group, s in summaries.items()}
+
+
+def _padded_widths(own: dict[Group, list[int]]) -> dict[Group, tuple[int, ...]]:
+    """Each layer takes the width of a wider one where that costs little, to share its programs."""
+    padded, wider = {}, dict[tuple[int, ...], int]()
+    for group, (*inputs, width) in sorted(own.items(), key=lambda item: -item[1][-1]):
+        size = sum(inputs) + wider.setdefault(tuple(inputs), width)
+        if size > max(_SMALL_SIZE, _MAX_GROWTH * (sum(inputs) + width)):
+            wider[tuple(inputs)] = width
+        padded[group] = (*inputs, wider[tuple(inputs)])
+    return padded
 
 
 @partial(jax.jit, static_argnums=(0, 1))

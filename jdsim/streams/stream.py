@@ -69,7 +69,8 @@ def stream(
     if n < measure.min_rows:
         raise ValueError(f"{measure} needs at least {measure.min_rows} rows, but batches has {n}.")
 
-    values, defined = scores(state.moments, contents)
+    with np.errstate(invalid="ignore"):
+        values, defined = scores(jax.device_get(state.moments), contents)
     warn_undefined([name for name, is_defined in defined.items() if not is_defined])
     return contents.grid.label(np.array(values), attributes(measure, n))
 

@@ -96,8 +96,10 @@ class Run:
                 if keys[i] in held:
                     yield Item(key, *held[keys[i]], group=(layer, keys[i] in scored))
 
-        left = edges(items(request.xs, x_keys, request.grid.partners), self._placement, self._shelf)
-        right = edges(items(request.ys, y_keys, {}), self._placement, self._shelf)
+        down = list(items(request.xs, x_keys, request.grid.partners))
+        across = list(items(request.ys, y_keys, {}))
+        left = edges(down, across, self._placement, self._shelf)
+        right = edges(across, down, self._placement, self._shelf)
         with self._bar("comparing", "pair", total=int(missing.sum())) as bar:
             for record in compare_tiles(left, right, table, self._placement, self._shelf):
                 self._on_store(partial(Store.write, kind="scores", record=record))

@@ -41,7 +41,8 @@ class Spread:
         if not self.plan.reads_in_blocks(n, array.size // n):
             return self.plan.measure.data_kind.for_device(array, name)
         with jax.default_device(self.hosts.local[0]):
-            return sum_columns(self.plan.measure.data_kind, array, name, self.plan.block_columns(n))
+            kind, columns = self.plan.measure.data_kind, self.plan.block_columns(n)
+            return sum_columns(kind, array, name, columns, pad=self.plan.is_uniform)
 
     def prepare_inputs(self, loaded: Any) -> PreparedInputs | None:
         with jax.default_device(self.hosts.local[0]):
@@ -133,7 +134,8 @@ def _stack(items: Sequence[Any], like: Any, count: int, mesh: Mesh) -> Any:
     def stack(template: Any, *leaves: Any) -> jax.Array:
         local = _aligned_zeros((count, *template.shape), template.dtype)
         for i, leaf in enumerate(leaves):
-            local[i] = leaf
+            # A factor may be narrower than its template.
+            local[i, *map(slice, np.shape(leaf))] = leaf
         return jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), local)
 
     return jax.tree.map(stack, like, *items)

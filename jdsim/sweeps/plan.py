@@ -1,7 +1,7 @@
 """How much work fits in a device's memory, from shapes alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -26,6 +26,12 @@ _MAX_DENSE_TILE = 128
 _MAX_OTHER_TILE = 32
 # A block of columns takes at most this share of the budget, since it is copied a few times.
 _BLOCK_SHARE = 1 / 32
+_UNIFORM_COLUMNS = 512
+# Rough figures from two CPU cores, to weigh compiling against computing.
+_PREPARE_COMPILE_SECONDS = 1.0
+_OPERATIONS_A_SECOND = 2e11
+# A small part of what a tile's program takes to compile, since later calls pay this again.
+_WIDENING_SECONDS = 0.01
 
 
 class Sizes(NamedTuple):
@@ -48,6 +54,8 @@ class Plan:
     measure: Measure
     memory: float
     shards: int = 1
+    # Whether every array becomes its n×n matrix, so that all widths share their programs.
+    is_uniform: bool = False
 
     @property
     def waiting_bytes(self) -> float:
@@ -55,17 +63,36 @@ class Plan:
 
     def block_columns(self, n: int) -> int:
         fitting = int(_BLOCK_SHARE * self.memory / (4 * n))
-        return max(1, min(MAX_BLOCK_COLUMNS, fitting))
+        return max(1, min(_UNIFORM_COLUMNS if self.is_uniform else MAX_BLOCK_COLUMNS, fitting))
 
     def reads_in_blocks(self, n: int, p: int) -> bool:
         """Whether an array comes to the device as its n×n matrix, summed over column blocks."""
         if not self.measure.data_kind.is_summable:
             return False
-        return self.shards > 1 or p > max(n, self.block_columns(n))
+        return self._all_square or p > max(n, self.block_columns(n))
 
     def cost(self, n: int, p: int, p0: int) -> Cost:
-        # Split by rows, every array becomes its n×n matrix.
-        return self.measure.estimate_cost(n, max(n, p) if self.shards > 1 else p, p0)
+        return self.measure.estimate_cost(n, max(n, p) if self._all_square else p, p0)
+
+    @property
+    def _all_square(self) -> bool:
+        return self.shards > 1 or self.is_uniform
+
+    def for_first_call(self, entries: list[Sizes], repeats: float) -> "Plan":
+        """The uniform plan, if the compilations that it saves take longer than its extra work."""
+        if len(shapes := set(entries)) < 2:
+            return self
+        uniform, (n, *_) = replace(self, is_uniform=True), entries[0]
+        extra = repeats * len(entries) * self.measure.dense_seconds(n)
+        fits = len(entries) * n * n * 8 <= self.waiting_bytes and all(
+            uniform.needed_bytes(*sizes) <= self.memory for sizes in shapes
+        )
+        return uniform if fits and extra < (len(shapes) - 1) * _PREPARE_COMPILE_SECONDS else self
+
+    def worth_widening(self, n: int, added: int, opposite: list[int]) -> bool:
+        """Whether to add zero columns to factors, and save a program for each `opposite` edge."""
+        seconds = 2 * n * added * sum(opposite) / _OPERATIONS_A_SECOND
+        return self.measure.zero_columns_are_free and seconds < len(opposite) * _WIDENING_SECONDS
 
     def needed_bytes(self, n: int, p: int, p0: int, itemsize: int) -> float:
         """An upper bound on the memory to prepare one representation, or to compare two."""

@@ -146,7 +146,7 @@ class Preparer:
             self._prepare(group)
         else:
             # A lazy mapping may write its next value into the same buffer.
-            self._waiting[group][key] = jax.tree.map(lambda leaf: leaf.copy(), item)
+            self._waiting[group][key] = jax.tree.map(_own_copy, item)
         while (
             self._waiting
             and sum(map(self._bytes, self._waiting)) > self._plan.waiting_bytes * devices
@@ -168,3 +168,7 @@ class Preparer:
         prepared = self._placement.prepare(items, shared, self._batches[group])
         for key, value in zip(batch, prepared, strict=True):
             self._shelf.put(key, value, self._sizes[key])
+
+
+def _own_copy(leaf: Any) -> Any:
+    return leaf if isinstance(leaf, jax.Array) else leaf.copy()

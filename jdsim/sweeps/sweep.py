@@ -21,6 +21,7 @@ from jdsim.core.costs import parse_memory
 from jdsim.core.draws import as_key, check_resamples, half_sample
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
+from jdsim.core.prepared import PreparedInputs
 from jdsim.measures.dcka import DCKA
 from jdsim.storage.grid import Match, warn_undefined
 from jdsim.storage.store import check_storable, folder_of_half
@@ -107,7 +108,13 @@ def sweep(
 
     # The sweep's programs name their own mesh, whatever one the caller has set.
     with jax.set_mesh(None), tempfile.TemporaryDirectory(prefix="jdsim-") as scratch:
-        score = partial(_score, plan=Plan(measure, budget), hosts=hosts, scratch=Path(scratch))
+        score = partial(
+            _score,
+            plan=Plan(measure, budget),
+            hosts=hosts,
+            scratch=Path(scratch),
+            repeats=1 + (resamples or 0),
+        )
         if resamples:
             request = rereadable(request, measure, Path(scratch))
         result, undefined = score(request, store, progress=progress)
@@ -137,12 +144,13 @@ def _score(
     plan: Plan,
     hosts: Hosts,
     scratch: Path,
+    repeats: float,
     progress: bool = False,
     keeps_prepared: bool = True,
 ) -> tuple[xarray.DataArray, list[str]]:
     """The scores on one set of rows, and the names of the entries that are undefined there."""
     inspector = Inspector(plan.measure)
-    placement = _place(request, inspector, plan, hosts)
+    placement = _place(request, inspector, plan, hosts, repeats)
     run = Run(
         request, placement, inspector, store, scratch, progress, keeps_prepared=keeps_prepared
     )
@@ -154,15 +162,21 @@ def _with_halves(whole: xarray.DataArray, halves: list[np.ndarray]) -> xarray.Da
     return labelled.copy(data=np.stack([whole.values, *halves], axis=-1))
 
 
-def _place(request: Request, inspector: Inspector, plan: Plan, hosts: Hosts) -> Placement:
+def _place(
+    request: Request, inspector: Inspector, plan: Plan, hosts: Hosts, repeats: float
+) -> Placement:
     """Check all that can be known without reading, and choose how to use the devices."""
     known: dict[Sizes, str] = {}
+    first_time: list[Sizes] = []
     for entry in request.entries:
         if entry.data.is_opaque:
             continue
         # A lazy confounder's shape is unknown until it is read, so assume the entry's own.
         inputs = entry.data.preview if entry.inputs.is_opaque else entry.inputs.preview
-        known.setdefault(inspector.inspect(entry, entry.data.preview, inputs)[1], entry.data.name)
+        sizes = inspector.inspect(entry, entry.data.preview, inputs)[1]
+        known.setdefault(sizes, entry.data.name)
+        # Whoever prepares a confounder will sweep again, and that pays for compiling.
+        first_time += [] if isinstance(inputs, PreparedInputs) else [sizes]
 
     too_large = [s for s in known if plan.needed_bytes(*s) > plan.memory]
     splittable = plan.measure.on_split_rows()
@@ -170,4 +184,6 @@ def _place(request: Request, inspector: Inspector, plan: Plan, hosts: Hosts) -> 
         plan = Plan(splittable, plan.memory, len(hosts.devices)) if hosts.devices[1:] else plan
     for sizes, name in known.items():
         plan.check(name, *sizes)
-    return Split(plan, hosts, too_large[0].n) if plan.shards > 1 else Spread(plan, hosts)
+    if plan.shards > 1:
+        return Split(plan, hosts, too_large[0].n)
+    return Spread(plan.for_first_call(first_time, repeats), hosts)

@@ -1,0 +1,62 @@
+"""Whole processes, with their imports and compilation: what one call from a script costs."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import activations
+import numpy as np
+from timing import Timing, isolated
+
+RUNS = 3
+
+
+def write(images, n, folder):
+    xs, ys, inputs = activations.load(images, n, activations.BLOCKS, 3072)
+    for name, side in (("x", xs), ("y", ys)):
+        np.savez(folder / f"{name}.npz", **dict(zip(activations.BLOCKS, side, strict=True)))
+    np.save(folder / "z.npy", inputs)
+
+
+def seconds(folder, *command):
+    start = time.perf_counter()
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    subprocess.run(
+        [sys.executable, *command], cwd=folder, env=environment, check=True, capture_output=True
+    )
+    return time.perf_counter() - start
+
+
+def first_call(n, target, report):
+    work, script = (
+        f"dCKA of 8×8 layers, n = {n:,}",
+        Path(__file__).with_name("one_call.py").resolve(),
+    )
+    with tempfile.TemporaryDirectory() as name:
+        isolated(write, report.images, n, folder := Path(name))
+        times, scores = {"numpy": [], "jdsim": []}, {}
+        for by in [*times] * RUNS:
+            times[by].append(seconds(folder, script, by, folder))
+            scores[by] = np.load(folder / "scores.npy")
+        peer, own = (
+            report.show(work, f"{by}, whole process", Timing(scores[by], times[by], 0))
+            for by in times
+        )
+        if not (gap := np.abs(own.score - peer.score).max()) <= 1e-5:
+            report.disagreements.append(f"{work}: NumPy differs by {gap:.1e}")
+        report.judge(f"{work}, first call", peer.seconds / own.seconds, "× NumPy", at_least=target)
+
+        command = "-m", "jdsim", "compare", "x.npz", "y.npz", "--inputs", "z.npy"
+        again = [seconds(folder, *command) for _ in range(1 + RUNS)][1:]
+        own = report.show(work, "jdsim compare, run again", Timing(scores["jdsim"], again, 0))
+        report.judge(
+            f"{work}, the command again", peer.seconds / own.seconds, "× NumPy", at_least=1
+        )
+
+
+CASES = {"first-1000": partial(first_call, 1000, 0.5), "first-3000": partial(first_call, 3000, 2.5)}
