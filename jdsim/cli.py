@@ -1,6 +1,7 @@
 """The `jdsim` command: its flags, and what each one is handed to."""
 
 import contextlib
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -50,6 +51,8 @@ Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds all that is rando
 
 def main() -> None:
     """The installed command. It keeps compiled programs on disk, so a second run starts sooner."""
+    # JAX would take most of a GPU at once, and leave too little for a PyTorch model.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         folder = platformdirs.user_cache_path("jdsim") / "programs"
         jax.config.update("jax_compilation_cache_dir", str(folder))

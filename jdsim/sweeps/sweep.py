@@ -71,8 +71,8 @@ def sweep(
         mesh: The devices to use, by default one. With several hosts, each makes the same call,
             reads only its share of the entries, and gets the whole result.
         memory: The budget of each device, in bytes or as text such as `"8GiB"`. By default it is
-            90% of an accelerator's memory, or half of the host's. It replaces the measure's
-            `max_bytes`. Prepared values that do not fit wait in a temporary folder.
+            90% of an accelerator's free memory, or half of the host's. It replaces the
+            measure's `max_bytes`. Prepared values that do not fit wait in a temporary folder.
         store: A folder for finished work, from which a later sweep takes all that it can.
         resamples: Also score this many half-samples, which have the same rows in every cell, for
             `jdsim.stats.sweep_intervals`. They are 1 and up along a last dim `resample`,
