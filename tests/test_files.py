@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import h5py
 import ml_dtypes
 import numpy as np
 import pandas
@@ -81,6 +80,7 @@ def test_columns_by_name_and_ids_in_another_order():
 
 
 def test_matlab_and_hdf5():
+    h5py = pytest.importorskip("h5py")
     scipy.io.savemat("a.mat", {"x": X, "names": ["cat", "dog"], "deep": {"y": Y}})
     with h5py.File("a.h5", "w") as file:
         file["x"], file["deep/y"], file["names"] = X, Y, ["cat", "dog"]

@@ -57,7 +57,11 @@ def test_resnet(name, side):
 
 @pytest.mark.parametrize(
     "name",
-    ["FacebookAI/xlm-roberta-base", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"],
+    [
+        "FacebookAI/xlm-roberta-base",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "google-bert/bert-base-uncased",  # its file calls a norm's weights gamma and beta
+    ],
 )
 def test_encoder(name):
     import torch

@@ -16,7 +16,7 @@ from jdsim import CKA, DCKA, DRSA, RSA, sweep
 from jdsim.core import columns
 from jdsim.linalg import stacks
 from jdsim.selftest import reference
-from jdsim.sweeps import kernels
+from jdsim.sweeps import kernels, plan
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.plan import Plan
 
@@ -95,6 +95,8 @@ def compared(monkeypatch):
         return inner(a, b)
 
     monkeypatch.setattr(stacks, "inner", counting)
+    # Otherwise small layers of several widths become n×n matrices, to share their programs.
+    monkeypatch.setattr(plan, "_PREPARE_COMPILE_SECONDS", 0)
     kernels.compare_tile.clear_cache()
     jdsim.core.steps.compare_stacks.clear_cache()
     yield calls
@@ -225,6 +227,8 @@ def test_wide_memory_maps_are_read_in_column_blocks(measure, tmp_path, monkeypat
     x *= np.float32(1e-25) * np.linspace(1, 9, 2500, dtype=np.float32)
     x[:, :700] = 0
     widths, add_block = [], columns.add_block
+    # Otherwise the blocks are padded to one width, and their columns cannot be counted.
+    monkeypatch.setattr(plan, "_PREPARE_COMPILE_SECONDS", 0)
     monkeypatch.setattr(
         columns, "add_block", lambda *a: widths.append(a[2].shape[1]) or add_block(*a)
     )

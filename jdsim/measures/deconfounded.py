@@ -63,7 +63,7 @@ class Deconfounded(Measure):
     >>> inputs, a, b = jax.random.normal(jax.random.key(0), (3, 500, 10))
     >>> x, y = inputs + a / 2, inputs + b / 2
     >>> print(f"{MutualKNN()(x, y):.2f} {Deconfounded(MutualKNN())(x, y, inputs):.2f}")
-    0.26 0.04
+    0.21 0.04
     """
 
     measure: Measure

@@ -134,7 +134,7 @@ def warn_if_condensed(array: Checked, name: str) -> None:
 def warn_if_tied(array: Checked, name: str, *, is_square: bool) -> None:
     """Judged on a few rows."""
     rows = np.arange(0, len(array), -(-len(array) // _TIE_SAMPLE_ROWS))
-    sample, above = np.asarray(array[rows]), np.triu_indices(len(rows), 1)
+    sample, above = np.asarray(array)[rows], np.triu_indices(len(rows), 1)
     if is_square:
         values = sample[:, rows][above]
     else:

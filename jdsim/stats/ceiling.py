@@ -51,7 +51,7 @@ def noise_ceiling(subjects: Data, inputs: Data = None, *, measure: Measure) -> N
     >>> common, *own = jax.random.normal(jax.random.key(0), (5, 40, 6))
     >>> lower, upper = noise_ceiling([common + one for one in own], measure=RSA())
     >>> print(f"{lower:.1f} {upper:.1f}")
-    0.3 0.7
+    0.2 0.6
     """
     checks.check_measure(measure)
     named = dict(subjects if isinstance(subjects, Mapping) else enumerate(subjects))

@@ -157,7 +157,10 @@ def _leaves(value: Any, name: str, is_array: Callable[[Any], bool]) -> Iterator[
 
 
 def _hdf5(path: Path, *, from_matlab: bool = False) -> Contents:
-    import h5py
+    try:
+        import h5py
+    except ModuleNotFoundError:
+        raise Unsupported("it is HDF5, which needs h5py. Install it.") from None
 
     def read(key: str) -> np.ndarray:
         with h5py.File(path) as file:

@@ -36,7 +36,10 @@ def read_table(path: Path, names: Sequence[str] = ()) -> pandas.DataFrame:
     others = sorted({*ids, *text, *labels})
     kept = [i for i, name in enumerate(header) if (name in names if names else i not in others)]
     if not kept or not len(cells):
-        raise Unsupported("it has no column of numbers.")
+        raise Unsupported(
+            "it has no column of numbers. The first line must name every feature or hold numbers, "
+            "with no title above it."
+        )
     values = np.column_stack([_numbers(cells[:, i], header[i], lines) for i in kept])
     if not names:
         _refuse_unnamed_ids(values, [header[i] for i in kept])

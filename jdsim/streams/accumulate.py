@@ -169,7 +169,7 @@ def _as_batch(value: Data, name: str) -> Checked:
 def batch_arrays(
     contents: Contents, xs: Data, ys: Data = None, inputs: Data = None, inputs_y: Data = None
 ) -> list[Checked]:
-    """A batch's arrays in the contents's order, whatever order `jit` has put their names in."""
+    """A batch's arrays in the order of the state, whatever order `jit` has put their names in."""
     match = contents.grid.match and contents.grid.partners
     request = _gather(xs, ys, inputs, inputs_y, contents.measure, match or None)
     arrays, _ = _read(request, contents.measure)

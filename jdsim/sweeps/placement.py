@@ -4,6 +4,7 @@ Both take arrays on the host, and give prepared values and scores back to it.
 """
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -21,6 +22,9 @@ from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.plan import Plan
 
 T = TypeVar("T")
+
+_COPYING_THREADS = 4
+_THREADED_COPY_BYTES = 2**24
 
 
 class Spread:
@@ -133,9 +137,15 @@ def _stack(items: Sequence[Any], like: Any, count: int, mesh: Mesh) -> Any:
 
     def stack(template: Any, *leaves: Any) -> jax.Array:
         local = _aligned_zeros((count, *template.shape), template.dtype)
-        for i, leaf in enumerate(leaves):
+
+        def copy(i: int) -> None:
             # A factor may be narrower than its template.
-            local[i, *map(slice, np.shape(leaf))] = leaf
+            local[i, *map(slice, np.shape(leaves[i]))] = leaves[i]
+
+        # Most of a large copy is the first touch of each new page, which threads can share.
+        with ThreadPoolExecutor(_COPYING_THREADS) as pool:
+            spread = pool.map if local.nbytes > _THREADED_COPY_BYTES else map
+            list(spread(copy, range(len(leaves))))
         return jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), local)
 
     return jax.tree.map(stack, like, *items)
