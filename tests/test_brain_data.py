@@ -33,6 +33,7 @@ def test_condensed_square_and_features_meet():
 
 @pytest.mark.whole_grid
 @pytest.mark.parametrize("correlation", ["spearman", "pearson", "rho_a", "partial_spearman"])
+@pytest.mark.slow
 def test_missing_pairs(correlation):
     kept = np.arange(len(DX)) % 7 > 0
     x, y, z = (np.where(kept, d, np.nan) for d in (DX, DY, DZ))

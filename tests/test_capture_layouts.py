@@ -66,6 +66,7 @@ SWIN = {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4,
         ("mixer_s32_224", {"img_size": 64}, 64, {"blocks.0": 1, "stem": 1}),
     ],
 )
+@pytest.mark.slow
 def test_timm(architecture, options, side, layers):
     model = timm.create_model(architecture, **options).eval()
     for name, positions in layers.items():

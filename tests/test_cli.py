@@ -93,6 +93,7 @@ def test_bad_statistics_flags(flags, message):
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_other_measures_and_repeated_inputs():
     np.savez("own.npz", block10=Z**2, block2=Z**3)
     names = "--measure svcca,pwcca --measure deconfounded-mutual-knn --measure dcka"

@@ -52,6 +52,7 @@ def test_slopes_on_grams_are_never_negative():
     assert negative > 5
 
 
+@pytest.mark.slow
 def test_slopes_on_distances_are_free():
     d, *members = (t / t.mean() for t in map(reference.triangle, (X, *SEVERAL.members)))
     found = jdsim.diagnose(X, SEVERAL, measure=DRSA(intercept=True)).slopes
@@ -70,6 +71,7 @@ def test_the_iterated_route(widths):
 @pytest.mark.parametrize(
     "measure", [DCKA(), DCKA(method="eigh"), DRSA(correlation="pearson")], ids=repr
 )
+@pytest.mark.slow
 def test_gradients_reach_the_layer_and_the_members(measure):
     to_x, to_members = jax.jit(jax.grad(measure, (0, 2)))(X, Y, SEVERAL)
     gradients = [np.float64(g) for g in (to_x, *to_members.members)]
@@ -84,6 +86,7 @@ def test_gradients_reach_the_layer_and_the_members(measure):
         np.testing.assert_allclose(np.linalg.norm(gradients[moved]), slope, rtol=2e-3)
 
 
+@pytest.mark.slow
 def test_members_by_layer_at_every_entry_point(tmp_path, work):
     layers, by_layer = {"a": X, "b": X**2}, {"b": Z**2, "a": Z}
     inputs, theirs = Confounders(by_layer, LENGTH, UNRELATED), {"inputs_y": SEVERAL}

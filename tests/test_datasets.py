@@ -179,6 +179,7 @@ def test_bad_arguments(folder):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.slow
 def test_corruptions_are_seeded_and_grow_with_severity():
     pytest.importorskip("imagecorruptions")
     for name in datasets.CORRUPTIONS:

@@ -51,6 +51,7 @@ def tokens(key, labels, count):
 
 
 @pytest.mark.parametrize("labels", [EQUAL, UNEQUAL], ids=["equal", "unequal"])
+@pytest.mark.slow
 def test_false_positives(labels):
     def rejects(key, groups):
         options = {"measure": CKA(), "key": key, "resamples": 19, "groups": groups}

@@ -156,6 +156,7 @@ def test_degenerate_data_on_the_iterated_route(n, side):
 @pytest.mark.parametrize("width", [5, 40])
 @pytest.mark.parametrize("ranking", ["auto", "device"])
 @pytest.mark.filterwarnings("ignore:many distances of")
+@pytest.mark.slow
 def test_ties_in_labels_and_counts(ranking, width):
     rng = np.random.default_rng(0)
     labels = np.eye(width)[rng.integers(0, 5, 90)]

@@ -67,6 +67,7 @@ def by_hand(model):
     return (np.float64(states) - np.mean(states, 0)) / np.std(states, 0)
 
 
+@pytest.mark.slow
 def test_text_against_a_reference_and_resuming(site, tmp_path, monkeypatch):
     options = {"networks": 3, "batch_size": 8, "store": tmp_path, "null": 19}
     result = jdsim.compare(site / "a", site / "b", site / "lines.txt", **options)
@@ -98,6 +99,7 @@ def run(site, monkeypatch, line):
     return CliRunner().invoke(app, line.split(), catch_exceptions=False)
 
 
+@pytest.mark.slow
 def test_images_from_the_command_line(site, tmp_path, monkeypatch):
     outputs = f"--out {tmp_path}/s.nc --plot {tmp_path}/s.svg"
     result = run(site, monkeypatch, f"compare resnet vit --data photos --networks 2 {outputs}")

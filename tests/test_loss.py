@@ -22,6 +22,7 @@ def test_distance_from_a_traced_target():
     [{"kernel": "rbf", "bandwidth": 2, "intercept": True}, {"psd": False, "debiased": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_options_are_those_of_dcka(options):
     mask, own = np.arange(60) < 50, np.sin(Z)
     wanted = 1 - reference.dcka(X[mask], Y[mask], Z[mask], own[mask], **options)

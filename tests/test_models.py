@@ -38,6 +38,7 @@ def publish(folder, tensors, config=CONFIG):
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(18, 32), (18, 13), (50, 32)])
+@pytest.mark.slow
 def test_resnet(depth, columns, tmp_path):
     images = IMAGES[:2, :, :columns]
     wanted, tensors = reference_models.resnet(images, depth)
@@ -126,6 +127,7 @@ def test_tokenizer(tmp_path):
     assert mask.tolist() == [[True, True], [True, False]]
 
 
+@pytest.mark.slow
 def test_random_copies():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(

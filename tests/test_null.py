@@ -46,6 +46,7 @@ def test_the_correction_ranks_a_score_among_each_pairs_highest_layer():
     assert_allclose(result.adjusted_pvalue, [2 / 5, 3 / 5])
 
 
+@pytest.mark.slow
 def test_the_correction_holds_the_error_of_all_layers_together():
     draws = np.exp(gaussian(150, 8, 20) * np.arange(1, 9)[:, None] / 4)
     results = [null_test(by_layer(d[:, 0]), by_layer(d[:, 1:], "pair")) for d in draws]

@@ -215,6 +215,7 @@ def test_deconfounded_cka_is_dcka():
     assert_close(Deconfounded(CKA(max_bytes=2**30))(X, Y, Z), reference.dcka(X, Y, Z), 1e-5)
 
 
+@pytest.mark.slow
 def test_directions_of_several_members_and_their_diagnosis():
     measure, length = Deconfounded(CKA(), directions=3), X.sum(1, keepdims=True)
     assert_exact(measure, X, Y, Confounders(Z, length, Z))

@@ -42,6 +42,7 @@ def test_heatmap_puts_x_down_and_names_as_text():
 
 
 @pytest.mark.parametrize("count", [3, 12, 25, 100])
+@pytest.mark.slow
 def test_labels_never_overlap(count):
     square, line = scores(x=layers(count), y=layers(count)), scores(layer=layers(count))
     for ax in (plot.heatmap(square), *plot.side_by_side([square, square]), plot.depth(line)):

@@ -28,6 +28,7 @@ def shared_table(measure, xs, ys):
 
 
 @pytest.mark.parametrize("options", [{}, {"psd": False}, {"psd": False, "debiased": True}], ids=str)
+@pytest.mark.slow
 def test_any_two_forms_and_confounders_compare(options):
     dense, factored = (DCKA(method=route, **options) for route in ("eigh", "lowrank"))
     own = np.sin(Z)
@@ -53,6 +54,7 @@ def test_prepared_inputs_remember_their_mask():
 
 
 @pytest.mark.parametrize("measure", [*FOUR, DCKA(psd=False, debiased=True)], ids=repr)
+@pytest.mark.slow
 def test_mixed_widths_keep_their_order(measure):
     xs, ys = [X, WIDE, OTHER], [WIDE, Y]
     wanted = shared_table(measure, xs, ys)

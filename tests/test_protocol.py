@@ -89,6 +89,7 @@ def test_a_store_tells_the_two_orders_apart_and_keeps_any_pytree(tmp_path, work)
     assert work == {"prepared": 2, "cells": 2}
 
 
+@pytest.mark.slow
 def test_statistics():
     measure, rows = Coverage(), np.asarray(half_sample(KEY, 3, 60))
     result = jdsim.interval(X, Y, measure=measure, key=KEY, resamples=10)

@@ -118,6 +118,7 @@ def test_gaps_above_and_below_the_reference_tie():
 
 
 @pytest.mark.parametrize("distance", [0, 1, 3])
+@pytest.mark.slow
 def test_domain_similarity_reaches_the_best_possible_loss(distance):
     """Between unit Gaussians the true logit is Gaussian too, so its loss is one integral."""
     rng = np.random.default_rng(0)

@@ -99,6 +99,7 @@ def linen_step(variables, state, target):
 
 @pytest.mark.parametrize("target", [1.0, 0.0, 0.5])
 @pytest.mark.parametrize("api", ["nnx", "linen"])
+@pytest.mark.slow
 def test_training_reaches_the_target(api, target):
     def gap(model):
         return abs(reference.dcka(model(INPUTS), TARGET_LAYER["hidden"], INPUTS) - target)

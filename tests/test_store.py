@@ -93,6 +93,7 @@ def test_different_confounders_are_marked(tmp_path):
         assert load_store(tmp_path)["sweep"].values.tolist() == [[0, -1], [-1, 1]]
 
 
+@pytest.mark.slow
 def test_any_flipped_bit_in_a_prepared_file_is_ignored(tmp_path):
     sweep({"x": X}, inputs=Z, store=tmp_path)
     (path,) = tmp_path.rglob("*.npz")

@@ -29,6 +29,7 @@ def rows(part, chosen):
 
 
 @pytest.mark.parametrize("measure", [CKA(), DCKA(), DCKA(psd=False)], ids=repr)
+@pytest.mark.slow
 def test_batches_of_seven_and_a_last_of_one(measure):
     xs, ys = {"block2": X, "block10": Y}, {"a": Y, "b": X**2, "c": np.tanh(X)}
     scores = stream(batches((xs, ys, Z), [7]), measure=measure)

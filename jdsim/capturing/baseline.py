@@ -65,7 +65,8 @@ def baseline(
     constant in every copy gives zeros, which remove nothing, and NaN or inf in any gives NaN.
 
     Args:
-        model, *args: As for `capture`. A source of batches, such as a data loader, must give the
+        model: As for `capture`.
+        *args: As for `capture`. A source of batches, such as a data loader, must give the
             same examples in the same order each time.
         key: Draws the copies. They are never those of `random_network_scores` with the same key.
         networks: How many copies. More lower the scores of untrained pairs.

@@ -28,8 +28,8 @@ def untrained(model: Model, key: PRNGKeyArray, *args: Any, **kwargs: Any) -> Mod
     Args:
         model: A Flax NNX module, a bound Linen module, or a PyTorch module.
         key: The same key gives the same copy.
-        *args, **kwargs: An example of the model's arguments. Linen alone uses them: it reveals its
-            initialisers only in a call, and without one it gets the rule.
+        *args: An example of the model's arguments, with `kwargs`. Linen alone uses them: it
+            reveals its initialisers only in a call, and without one it gets the rule.
 
     >>> model = nnx.Linear(100, 100, bias_init=nnx.initializers.ones, rngs=nnx.Rngs(0))
     >>> copy = models.untrained(model, jax.random.key(0))

@@ -140,7 +140,8 @@ def _stack(items: Sequence[Any], like: Any, count: int, mesh: Mesh) -> Any:
 
         def copy(i: int) -> None:
             # A factor may be narrower than its template.
-            local[i, *map(slice, np.shape(leaves[i]))] = leaves[i]
+            corner: tuple[Any, ...] = i, *map(slice, np.shape(leaves[i]))
+            local[corner] = leaves[i]
 
         # Most of a large copy is the first touch of each new page, which threads can share.
         with ThreadPoolExecutor(_COPYING_THREADS) as pool:
