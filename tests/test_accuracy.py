@@ -35,6 +35,7 @@ def test_tall_data(measure):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
+@pytest.mark.slow
 def test_other_shapes(measure, shape):
     assert_exact(measure, *triple(*SHAPES[shape]))
 
@@ -107,6 +108,7 @@ def test_functions_pass_their_options_on():
     ids=["tall", "tall-iterated", "wide-iterated"],
 )
 @pytest.mark.parametrize("measure", [*(DCKA(method=m) for m in ROUTES), DCKA(psd=False)], ids=repr)
+@pytest.mark.slow
 def test_real_pixels_and_near_identical_networks(measure, n, side, p):
     x, y, pixels = networks(patches(n, side), p, p)
     assert_exact(measure, x, y, pixels)

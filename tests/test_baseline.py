@@ -42,6 +42,7 @@ def standard(layer):
 
 
 @pytest.mark.parametrize(("networks", "widths"), [(1, [4, 3]), (3, [10, 9]), (8, [10, 10])])
+@pytest.mark.slow
 def test_it_is_a_factor_of_the_mean_gram(networks, widths):
     record = Recorder()
     result = baseline(NET, X, key=KEY, networks=networks, randomize=record, layers=LAYERS)
@@ -86,6 +87,7 @@ def test_the_options_of_capture(tmp_path):
         assert_factors(io.load(tmp_path)[name], wanted)
 
 
+@pytest.mark.slow
 def test_one_copy_lives_at_a_time_and_all_share_a_compilation():
     class Counted(Net):
         def __call__(self, x):

@@ -27,6 +27,7 @@ def test_gram_passes_other_kernels_through():
 
 
 @pytest.mark.parametrize("distance", ["sqeuclidean", "euclidean", "cosine", "correlation"])
+@pytest.mark.slow
 def test_distances(distance):
     for x in (X, 1e10 * X, Z):
         assert_matrix(distances(x, distance=distance), squareform(pdist(np.float64(x), distance)))
@@ -53,6 +54,7 @@ def test_deconfound(intercept):
 
 @pytest.mark.parametrize("method", ["auto", "eigh", "polynomial"])
 @pytest.mark.parametrize("n", [50, 384])
+@pytest.mark.slow
 def test_project_psd(method, n):
     m = gaussian(n, n) + np.eye(n, dtype=np.float32)
     wanted = reference.project_psd(np.float64(m + m.T) / 2)

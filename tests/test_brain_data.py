@@ -18,6 +18,7 @@ PRECOMPUTED = {"distance": "precomputed"}
 WANTED = scipy.stats.spearmanr(DX, DY).statistic
 
 
+@pytest.mark.slow
 def test_condensed_square_and_features_meet():
     blank = squareform(DY) + np.diag(np.full(30, np.nan, np.float32))
     assert_close(jdsim.rsa(DX, blank, **PRECOMPUTED), WANTED, 1e-5)
@@ -45,6 +46,7 @@ def test_missing_pairs(correlation):
     assert np.isnan([measure(x, DY, z), measure(x, y, DZ), measure(x, DY, z, DZ)]).all()
 
 
+@pytest.mark.slow
 def test_a_table_and_a_shuffle_with_missing_pairs():
     x, y = (np.where(np.arange(len(DX)) == 5, np.nan, d) for d in (DX, DY))
     measure = RSA(**PRECOMPUTED)
@@ -79,6 +81,7 @@ def bounds(vectors, correlate):
 
 @pytest.mark.whole_grid
 @pytest.mark.parametrize("correlation", ["spearman", "pearson"])
+@pytest.mark.slow
 def test_the_noise_ceiling_of_distances(correlation):
     scale = scipy.stats.rankdata if correlation == "spearman" else scipy.stats.zscore
     rdms, nuisance = np.array([pdist(subject) for subject in SUBJECTS]), [DZ, DY]

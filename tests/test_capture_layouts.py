@@ -81,6 +81,7 @@ def test_timm(architecture, options, side, layers):
         ("llama", TEXT, ["layers.0.mlp.act_fn", "layers.1", "norm"]),
     ],
 )
+@pytest.mark.slow
 def test_transformers_with_as_many_examples_as_tokens_and_features(kind, sizes, layers):
     model, ids = from_config(kind, **sizes), torch.randint(50, (16, 16))
     for name in layers:
@@ -184,6 +185,7 @@ def test_what_makes_rows_incomparable_is_warned_of():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.slow
 def test_wrapped_models():
     model, x = TokenFirst().eval(), torch.randn(4, 3, 6)
     wanted, compiled = hooked(model, "block", x).mean(0), torch.compile(model, backend="eager")

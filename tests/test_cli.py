@@ -65,6 +65,7 @@ def test_each_format(path, order):
     assert all(f"{score:.4f}" in result.stdout for score in WANTED.values())
 
 
+@pytest.mark.slow
 def test_intervals_and_diagnostics():
     np.savez("c.npz", **LAYERS, **{"[red]": np.pad(Z, ((0, 0), (0, 12))) + X / 100})
     flags = "--resamples 10 --seed 3 --level 0.8 --diagnostics --out s.csv --plot s.png"

@@ -30,6 +30,7 @@ def test_a_sweep_of_twelve_widths(compiled):
     assert 0 < compiled() <= 6
 
 
+@pytest.mark.slow
 def test_where_widths_need_programs_of_their_own_they_grow_linearly(compiled, monkeypatch):
     monkeypatch.setattr(plan, "_PREPARE_COMPILE_SECONDS", 0)
     xs, inputs, wanted = layers(202, 4)
@@ -37,6 +38,7 @@ def test_where_widths_need_programs_of_their_own_they_grow_linearly(compiled, mo
     assert 4 < compiled() <= 4 + 2
 
 
+@pytest.mark.slow
 def test_a_stream_of_four_widths(compiled):
     xs, inputs, wanted = layers(203, 4)
     assert_close(stream([(xs, None, inputs)])[0, -1], wanted, 1e-5)

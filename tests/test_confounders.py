@@ -24,6 +24,7 @@ MORE = [
 
 
 @pytest.mark.parametrize("measure", DECONFOUNDED + MORE, ids=repr)
+@pytest.mark.slow
 def test_against_float64_and_repeated_or_constant_members(measure):
     assert_close(measure(X, Y, SEVERAL), expected(measure, X, Y, SEVERAL), tolerance(measure))
     wanted = expected(measure, X, Y, Confounders(LENGTH))
@@ -33,6 +34,7 @@ def test_against_float64_and_repeated_or_constant_members(measure):
     assert np.isnan(measure(X, Y, Confounders(Z, LENGTH * np.nan, UNRELATED)))
 
 
+@pytest.mark.slow
 def test_slopes_on_grams_are_never_negative():
     """Seeded draws of overlapping members, where free slopes often are."""
     negative = 0

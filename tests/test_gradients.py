@@ -33,6 +33,7 @@ def assert_matches_differences(measure, arrays, rtol):
 
 @pytest.mark.parametrize("shape", [(60, 20, 24, 8), (30, 6, 4200, 50)], ids=["tall", "wide"])
 @pytest.mark.parametrize("measure", DIFFERENTIABLE, ids=repr)
+@pytest.mark.slow
 def test_float32(measure, shape):
     assert_matches_differences(measure, triple(*shape), 1e-3)
 
@@ -61,6 +62,7 @@ def test_real_pixels(route, n, side):
 
 @pytest.mark.whole_grid
 @pytest.mark.parametrize("route", ["polynomial"])
+@pytest.mark.slow
 def test_one_feature_a_thousand_times_the_rest(route):
     x, noise, z = gaussian(300, 64), gaussian(300, 64, seed=1), gaussian(300, 16, seed=2)
     y = x + noise
@@ -81,6 +83,7 @@ def test_one_feature_a_thousand_times_the_rest(route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_repeated_eigenvalues(route):
     _, y, _ = triple()
     labels, coarse = (np.eye(k, dtype=np.float32)[np.arange(60) % k] for k in (6, 5))
@@ -90,6 +93,7 @@ def test_repeated_eigenvalues(route):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_duplicated_rows_and_columns(route):
     arrays = [np.tile(a[:30, : a.shape[1] // 2], (2, 2)) for a in triple()]
     assert_matches_differences(DCKA(method=route), arrays, 1e-3)
@@ -134,6 +138,7 @@ def test_second_order_without_the_projection():
     np.testing.assert_allclose(curvature, (up - 2 * middle + down) / 1e-8, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_gradients_scale_with_the_data():
     x, y, z = triple()
     gradient = jax.jit(jax.grad(jdsim.dcka))

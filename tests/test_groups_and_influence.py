@@ -31,6 +31,7 @@ UNEQUAL = np.random.default_rng(0).permutation(np.repeat(np.arange(15), [2, 4, 6
 
 
 @pytest.mark.parametrize("labels", [EQUAL, UNEQUAL, np.char.add("s", EQUAL.astype(str))])
+@pytest.mark.slow
 def test_draws_keep_groups_whole(labels):
     groups = Groups.of(labels, 60)
     for split in range(5):
@@ -63,6 +64,7 @@ def test_false_positives(labels):
     assert jax.lax.map(lambda key: rejects(key, None), keys).mean() > 0.4
 
 
+@pytest.mark.slow
 def test_an_interval_and_a_sweep_draw_the_same_groups():
     options = {"measure": CKA(), "key": KEY, "resamples": 10, "groups": EQUAL}
     rows = [np.asarray(half_sample(KEY, i, 60, Groups.of(EQUAL, 60))) for i in range(10)]
@@ -83,6 +85,7 @@ def weighted_score(measure, weights, *arrays):
 
 
 @pytest.mark.parametrize("measure", [CKA(), DCKA(), CCA(), Deconfounded(Procrustes())], ids=repr)
+@pytest.mark.slow
 def test_influence_is_the_derivative_by_a_rows_weight(measure):
     arrays = X + 100, Y, Z, Z[:, :2] ** 2
     effects = influence(*arrays[:2], Confounders(*arrays[2:]), measure=measure)

@@ -60,6 +60,7 @@ def test_a_huge_constant_column_changes_nothing(measure):
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.uint8, bool, np.int64, ">f4"])
 @pytest.mark.parametrize("measure", [DCKA(), DRSA()], ids=repr)
 @pytest.mark.filterwarnings("ignore:many distances of")
+@pytest.mark.slow
 def test_dtypes(measure, dtype):
     arrays = [(a * 50).clip(0, 255).astype(dtype) for a in triple()]
     copies = [a.copy() for a in arrays]
@@ -197,6 +198,7 @@ def test_two_bandwidths_give_two_scores():
 
 @pytest.mark.parametrize("shape", [(60, 20, 24, 8), (41, 100, 4200, 70)], ids=["tall", "wide"])
 @pytest.mark.parametrize("measure", [*CKA_FAMILY, DCKA(kernel="rbf", intercept=True)], ids=repr)
+@pytest.mark.slow
 def test_masked_rows_have_no_effect(measure, shape):
     arrays = triple(*shape)
     mask = np.arange(shape[0]) % 4 != 0
@@ -254,6 +256,7 @@ def test_a_constant_confounder_removes_nothing(measure):
 
 @pytest.mark.parametrize("shape", [(60, 20, 24, 8), (41, 100, 4200, 70)], ids=["tall", "wide"])
 @every_measure
+@pytest.mark.slow
 def test_one_bad_number_gives_nan(measure, shape):
     arrays = triple(*shape)
     for position in range(2 + measure.deconfounded):
@@ -264,6 +267,7 @@ def test_one_bad_number_gives_nan(measure, shape):
 
 
 @pytest.mark.parametrize(("distance", "value"), [("correlation", 0.1), ("cosine", 0)])
+@pytest.mark.slow
 def test_a_row_with_no_direction_gives_nan(distance, value):
     x, y, z = triple()
     assert np.isnan(jdsim.rsa(replaced(x, 5, value), y, distance=distance))

@@ -171,6 +171,7 @@ def test_images_as_a_viewer_shows_them(tmp_path):
         ("densenet121", "features.denseblock1", 7),
     ],
 )
+@pytest.mark.slow
 def test_repeated_blocks(architecture, first, count):
     blocks = repeated_blocks(timm.create_model(architecture))
     assert (blocks[0], len(blocks)) == (first, count)

@@ -30,6 +30,7 @@ def test_options_are_those_of_dcka(options):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.slow
 def test_collapse_costs_the_most_and_bad_numbers_give_nan(route):
     step = jax.jit(
         jax.value_and_grad(lambda *a, t: dcka_loss(*a, target=t, method=route), argnums=(0, 1, 2))
@@ -43,12 +44,14 @@ def test_collapse_costs_the_most_and_bad_numbers_give_nan(route):
         assert np.isnan(step(*arrays, t=1.0)[0])
 
 
+@pytest.mark.slow
 def test_half_precision_activations_get_their_own_dtype_back():
     gradient = jax.jit(jax.grad(dcka_loss))(jnp.asarray(X, jnp.bfloat16), Y, Z)
     assert gradient.dtype == jnp.bfloat16
     assert jnp.isfinite(gradient).all()
 
 
+@pytest.mark.slow
 def test_descent_reaches_the_target():
     optimizer = optax.adam(optax.cosine_decay_schedule(0.02, 200))
 

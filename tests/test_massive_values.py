@@ -40,6 +40,7 @@ def arrays(n=300, p=64, seed=0):
 
 @pytest.mark.whole_grid
 @pytest.mark.parametrize("measure", [CKA(debiased=True), DCKA(psd=False, debiased=True)], ids=repr)
+@pytest.mark.slow
 def test_one_huge_row_under_the_debiased_estimator(measure):
     x, y, z = arrays()
     for a in (x, y):
@@ -59,6 +60,7 @@ def test_its_gradient():
 @pytest.mark.parametrize(
     ("measure", "step", "size"), [(RSA(), 2, 3e4), (CKA(kernel="rbf"), 20, 1e4)], ids=repr
 )
+@pytest.mark.slow
 def test_a_massive_feature_in_some_rows(measure, step, size):
     x, y, z = arrays()
     for a in (x, y):
@@ -69,6 +71,7 @@ def test_a_massive_feature_in_some_rows(measure, step, size):
     assert_exact(measure, x @ rotation, y @ rotation, z)
 
 
+@pytest.mark.slow
 def test_float64_offsets_are_taken_off_before_the_cast():
     x, y, z = arrays()
     far, wanted = np.float64(x) + 1e8, reference.cka(x, y)
@@ -86,6 +89,7 @@ def test_float64_offsets_are_taken_off_before_the_cast():
 
 
 @pytest.mark.parametrize("row", [0, 150])
+@pytest.mark.slow
 def test_a_stream_with_a_huge_row(row):
     x, y, z = arrays()
     for a in (x, y, z):
@@ -121,6 +125,7 @@ def bound(measure, x):
 
 
 @pytest.mark.parametrize("measure", MEASURES + OTHERS, ids=repr)
+@pytest.mark.slow
 def test_seeded_draws(measure):
     score = jax.jit(measure)
     for seed, (x, y, z) in massive_draws():

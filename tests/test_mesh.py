@@ -77,6 +77,7 @@ def export(kernel, measure, *arguments):
 @pytest.mark.parametrize(
     "measure", [CKA(), DCKA(), RSA(ranking="device"), DRSA(ranking="device")], ids=repr
 )
+@pytest.mark.slow
 def test_kernels_export_for_a_tpu_mesh(measure):
     xs, inputs = (jax.ShapeDtypeStruct(s, np.float32) for s in [(16, 2000, 64), (2000, 768)])
     shared = on_pod(jax.eval_shape(measure.prepare_inputs, inputs))

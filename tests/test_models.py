@@ -69,6 +69,7 @@ def test_resnet_trains_from_scratch_on_small_images():
 
 
 @pytest.mark.parametrize(("kind", "prefix"), [("bert", ""), ("xlm-roberta", "roberta.")])
+@pytest.mark.slow
 def test_encoder(kind, prefix, tmp_path):
     config, ids = CONFIG | {"model_type": kind}, np.array([[0, 5, 9, 2, 1], [1, 0, 5, 9, 2]])
     wanted, tensors = reference_models.bert(ids[0, :4], config, prefix)

@@ -94,6 +94,7 @@ def test_random_network_scores(chunk_bytes, monkeypatch):
     assert_close(null, [[reference.dcka(a, b, X) for a, b in pair] for pair in pairs], 1e-5)
 
 
+@pytest.mark.slow
 def test_each_network_may_have_its_own_confounder():
     null = null_scores(pairs=1, inputs=lambda layers: {"second": X, "first": layers["second"]})
     (early, late), (early_y, late_y) = random_layers(0), random_layers(1)

@@ -76,6 +76,7 @@ def test_the_values_of_other_tools(measure, value):
         assert_close(measure(y, x), 0.7248832, 1e-5)
 
 
+@pytest.mark.slow
 def test_predictivity_against_scikit_learn():
     x, y = published_data()
     predicted = cross_val_predict(LinearRegression(), x, y, cv=LeaveOneOut())

@@ -37,6 +37,7 @@ def test_any_two_forms_and_confounders_compare(options):
         assert_close(first.compare(a, b), expected(first, X, Y, Z, own), 1e-5)
 
 
+@pytest.mark.slow
 def test_prepared_values_are_pytrees():
     measure = DCKA()
     confounder = jax.jit(measure.prepare_inputs)(Z)
@@ -46,6 +47,7 @@ def test_prepared_values_are_pytrees():
     assert_close(dcka(X, Y, confounder, confounder), reference.dcka(X, Y, Z), 1e-5)
 
 
+@pytest.mark.slow
 def test_prepared_inputs_remember_their_mask():
     mask = np.arange(60) % 3 > 0
     confounder = DCKA().prepare_inputs(Z, mask=mask)
@@ -82,6 +84,7 @@ def test_stacks_under_jit_and_vmap():
 
 
 @pytest.mark.parametrize("measure", [DCKA(), DRSA()], ids=repr)
+@pytest.mark.slow
 def test_a_confounder_for_each_representation(measure):
     wanted = table(measure, [X, OTHER], [Y], [Z, X], [OTHER])
     listed = pairwise([X, OTHER], [Y], inputs=[Z, X], inputs_y=[OTHER], measure=measure)
@@ -103,6 +106,7 @@ def test_mask():
 
 
 @pytest.mark.parametrize("measure", FOUR, ids=repr)
+@pytest.mark.slow
 def test_bad_layers_spoil_only_their_own_cells(measure):
     spoiled = X.copy()
     spoiled[3, 3] = np.nan
@@ -123,6 +127,7 @@ def test_gradients_pass_bad_layers_by(measure):
     np.testing.assert_allclose(slope, (up - down) / 2e-6, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_each_representation_and_the_inputs_are_prepared_once():
     seen = []
 

@@ -25,6 +25,7 @@ def draws(n=60, widths=(20, 20, 8)):
 
 
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
+@pytest.mark.slow
 def test_invariances(measure):
     never_negative = getattr(measure, "psd", True) and not getattr(measure, "debiased", True)
     for rng, *arrays in draws():

@@ -51,6 +51,7 @@ def coverage(x, y):
 WANTED = [[coverage(x, y) for y in LAYERS.values()] for x in LAYERS.values()]
 
 
+@pytest.mark.slow
 def test_calls_and_transformations():
     measure = Coverage()
     assert abs(coverage(X, Y) - coverage(Y, X)) > 0.01
@@ -71,6 +72,7 @@ def test_a_bad_layer_stays_out_of_other_gradients():
     assert_close(gradient(X, [Y, 0 * Y, Y * np.nan]), gradient(X, [Y] * 3) / 3, 1e-6)
 
 
+@pytest.mark.slow
 def test_tables_are_not_mirrored(tmp_path, work):
     assert_close(pairwise(LAYERS, measure=Coverage()), WANTED, 1e-5)
     scores = sweep(LAYERS, measure=Coverage(), store=tmp_path)
@@ -118,6 +120,7 @@ def scaled(factor):
     return Scaled()
 
 
+@pytest.mark.slow
 def test_two_classes_of_one_name_never_share_scores(tmp_path, work):
     for factor in (1, 2, 1):
         scores = sweep({0: X}, {0: Y}, measure=scaled(factor), store=tmp_path)
@@ -131,6 +134,7 @@ def test_two_classes_of_one_name_never_share_scores(tmp_path, work):
     assert_close(sweep({0: X}, {0: Y}, measure=impostor(), store=tmp_path), coverage(X, Y), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_subclass_loses_the_fast_paths_of_what_it_rewrites():
     class Tilted(CKA):
         def score(self, a, b):

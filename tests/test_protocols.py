@@ -134,6 +134,7 @@ def test_domain_similarity_reaches_the_best_possible_loss(distance):
     assert_allclose(result.accuracy, scipy.stats.norm.cdf(distance / 2), atol=0.025)
 
 
+@pytest.mark.slow
 def test_domain_similarity_on_hard_features():
     source, target = np.random.default_rng(0).normal(size=(2, 100, 1000)).astype(np.float32)
     source[:, 0] = target[:, 0] = 0

@@ -76,6 +76,7 @@ TOKENS = gaussian(2, 3, 32)
 
 
 @pytest.mark.parametrize(("module", "args"), [(Linen(), ()), (Linen(3.0), (TOKENS,))])
+@pytest.mark.slow
 def test_linen_by_the_rule_and_by_its_own_init(module, args):
     new = jax.jit(module.init)(jax.random.key(5), TOKENS)
     model = module.bind(after_training(new))
@@ -83,6 +84,7 @@ def test_linen_by_the_rule_and_by_its_own_init(module, args):
     assert_drawn_alike(model.variables, after_training(new))
 
 
+@pytest.mark.slow
 def test_the_papers_copies_of_linen_models():
     model = Linen().bind(after_training(jax.jit(Linen().init)(KEY, TOKENS)))
 

@@ -39,6 +39,7 @@ def test_pairs_confounders_and_measures():
     assert_close(total, 1 - reference.cka(X, Y), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_collapsed_layer_leaves_the_others_and_the_reference_is_frozen():
     (total, scores), (student, teacher) = penalty_and_gradients({"b": X, "a": np.ones_like(X)})
     assert np.isnan(scores["a"])
@@ -49,6 +50,7 @@ def test_a_collapsed_layer_leaves_the_others_and_the_reference_is_frozen():
     assert_close(np.vdot(student["b"], step) / change, 1, 1e-3)
 
 
+@pytest.mark.slow
 def test_bfloat16_and_a_padded_batch():
     x, y, z = (
         np.vstack([a, np.full((4, a.shape[1]), np.nan)]).astype(jnp.bfloat16) for a in (X, Y, Z)

@@ -29,6 +29,7 @@ def wanted(*arrays):
     return [reference.dcka(*(np.asarray(a)[rows] for a in arrays)) for rows in ROWS]
 
 
+@pytest.mark.slow
 def test_every_cell_has_the_same_rows():
     models = {100: {"a": X, "b": Y}, 150: {"a": X**2}}
     inputs_y = {"a": Z, "b": Z**2}
@@ -57,6 +58,7 @@ def test_precomputed_grams_lose_rows_and_columns():
     assert_close(scores[0, 0], [reference.cka(X[rows], Y[rows]) for rows in ROWS], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_store_resumes_halves_and_loads_whole_scores(tmp_path, monkeypatch):
     first = resampled({"x": X}, {"y": Y}, store=tmp_path)
     assert_close(first[0, 0], wanted(X, Y, Z), 1e-5)

@@ -16,6 +16,7 @@ from jdsim.selftest import run
     [(lambda c: c, 0), (lambda c: c + 1e-3, 1), (lambda c: with_gradient_of(c, 1.01 * c), 1)],
     ids=["none", "value", "gradient"],
 )
+@pytest.mark.slow
 def test_the_exit_status(fault, status, monkeypatch):
     # Another `max_bytes` makes another measure, so no program that other tests share is spoilt.
     measure = CKA(max_bytes=2**30 + id(fault))

@@ -52,6 +52,7 @@ def test_halves_split_the_rows():
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_interval(case):
     measure, data = CASES[case]
     result = interval(*data, measure=measure, key=KEY, resamples=10, level=0.8)
@@ -65,6 +66,7 @@ def test_interval(case):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_permutation_test_shuffles_y_alone(case):
     measure, (x, y, *confounders) = CASES[case]
     result = permutation_test(x, y, *confounders, measure=measure, key=KEY, resamples=19)
@@ -107,6 +109,7 @@ def test_false_positives_where_a_reordered_prepared_value_would_fail():
     assert scipy.stats.binomtest(rejections, 200, 0.2).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_intervals_cover():
     def one(key):
         common, *own = jax.random.normal(key, (3, 100, 4))

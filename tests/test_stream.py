@@ -39,6 +39,7 @@ def test_batches_of_seven_and_a_last_of_one(measure):
     )
 
 
+@pytest.mark.slow
 def test_own_confounders_nested_models_and_matching():
     models = {"m": {"a": X, "b": Y}, "n": {"a": Y, "b": X}}
     own = {"m": Z, "n": np.sin(Z)}
@@ -57,6 +58,7 @@ def by_moments(x, y, z):
     )
 
 
+@pytest.mark.slow
 def test_offsets_drift_and_extreme_scales():
     x, y, z = triple(n=50_000)
     drift = np.linspace(0, 1, len(x), dtype=np.float32)[:, None]
@@ -77,6 +79,7 @@ def test_real_pixels_and_degenerate_layers():
         assert_close(stream(batches(arrays, [500])), wanted, 1e-4)
 
 
+@pytest.mark.slow
 def test_undefined_layers_spoil_only_their_own_cells():
     xs = {"good": X, "flat": 0 * X + 0.1, "nan": np.where(X > 2, np.nan, X), "inputs": 3 * Z + 1}
     with pytest.warns(RuntimeWarning, match=r"for xs\['flat'\], xs\['nan'\], xs\['inputs'\]\. "):

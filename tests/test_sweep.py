@@ -128,6 +128,7 @@ def test_matching_layers_costs_those_pairs_alone(compared):
 
 
 @pytest.mark.parametrize("lazy", [dict, OnDemand])
+@pytest.mark.slow
 def test_confounders_for_each_layer_and_each_model(lazy):
     own = np.sin(Z)
     models = {"m": {"a": X, "b": OTHER}, "n": {"a": OTHER, "b": X}}
@@ -137,6 +138,7 @@ def test_confounders_for_each_layer_and_each_model(lazy):
     assert_close(scores[..., 0], [[reference.dcka(x, Y, z, Z) for x, z in m] for m in sides], 1e-5)
 
 
+@pytest.mark.slow
 def test_lazy_entries_are_read_once_and_dropped_even_when_tiled():
     layers = {step: np.tanh(X + gaussian(60, 20, seed=step)) for step in range(30)}
     lazy = OnDemand(layers)
@@ -165,6 +167,7 @@ def test_a_model_on_demand_may_reuse_its_buffers():
     assert_close(scores[:, 0], table(DCKA(), layers, {"y": Y}), 1e-5)
 
 
+@pytest.mark.slow
 def test_pairing_layers_whose_names_differ(tmp_path):
     xs, ys = {"early": X, "late": OTHER}, {"a": Y, "b": X**2, "c": Y**2, "d": OTHER**2}
     wanted = [reference.dcka(X, X**2, Z), reference.dcka(OTHER, OTHER**2, Z)]

@@ -52,6 +52,7 @@ class TestVariants(chex.TestCase):
 
 
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
+@pytest.mark.slow
 def test_vmap_over_model_pairs(measure):
     z = triple()[2]
     xs, ys, _ = map(np.stack, zip(*(networks(z, seed=seed) for seed in range(3)), strict=True))
@@ -171,6 +172,7 @@ def test_tables_and_building_blocks_state_it_too():
     assert_highest_precision(jax.value_and_grad(everything, (0, 1, 2)), *abstract("wide"))
 
 
+@pytest.mark.slow
 def test_import_is_light_and_changes_no_setting():
     program = (
         "import sys, jax; before = dict(jax.config.values); import jdsim\n"
