@@ -136,6 +136,9 @@ def compare(
     store: Annotated[
         Path | None, _flag(_SWEEP, "A folder for finished work, to resume from.")
     ] = None,
+    precision: Annotated[
+        str | None, _flag(_SWEEP, "exact (the default), or fast: bfloat16, to within 0.001.")
+    ] = None,
 ) -> None:
     """Score every layer of A against every layer of B."""
     options = _given(kernel=kernel, bandwidth=bandwidth, debiased=debiased, psd=psd, method=method)
@@ -146,6 +149,7 @@ def compare(
     of_files = _given(inputs=inputs, inputs_y=inputs_y, match=match, resamples=resamples)
     of_files |= _given(mesh=mesh or None, diagnostics=diagnostics or diagnostics_out)
     settings: dict[str, Any] = {"memory": memory, "store": store, "progress": progress}
+    settings |= _given(precision=precision)
     with _plain_messages():
         if misplaced := [name.replace("_", "-") for name in (of_files if data else of_models)]:
             raise ValueError(

@@ -60,6 +60,18 @@ def patches(n, side):
 expected, tolerance = reference.score, reference.tolerance
 
 
+def cosines(measure, layers, inputs=None):
+    """The float64 table of linear CKA or dCKA, with each layer's matrix made once."""
+    center = reference.u_center if measure.debiased else reference.center
+    matrices = [center(reference.gram(x)) for x in layers]
+    if measure.deconfounded:
+        k0 = center(reference.gram(inputs))
+        matrices = [reference.deconfound(k, k0) for k in matrices]
+        matrices = list(map(reference.project_psd, matrices)) if measure.psd else matrices
+    flat = np.array([k.ravel() / np.linalg.norm(k) for k in matrices])
+    return flat @ flat.T
+
+
 def assert_close(actual, wanted, atol):
     """Unlike NumPy's default, NaN is close to nothing."""
     np.testing.assert_allclose(actual, wanted, rtol=0, atol=atol, equal_nan=False)

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from functools import partial
 
 import jax
 
@@ -21,7 +22,7 @@ else:
 
 import numpy as np
 import pytest
-from cases import ROUTES, assert_close, expected, gaussian, networks, tolerance, triple
+from cases import ROUTES, assert_close, cosines, expected, gaussian, networks, tolerance, triple
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -48,7 +49,7 @@ from jdsim.linalg.column_sums import ColumnSum
 from jdsim.selftest import reference
 from jdsim.sweeps import kernels
 from jdsim.sweeps.hosts import AXIS, Hosts
-from jdsim.sweeps.placement import Split
+from jdsim.sweeps.placement import Split, Spread
 from jdsim.sweeps.plan import Plan
 
 X, Y, Z = triple()
@@ -63,7 +64,7 @@ def table(measure, xs, ys, inputs=Z):
 
 def spread():
     explicit = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
-    three = Mesh(np.array(jax.devices()[1:]), ("a",))
+    three = Mesh(np.array(jax.devices()[:0:-1]), ("a",))
     with jax.set_mesh(explicit):
         assert_close(sweep(LAYERS, inputs=Z, mesh=explicit), table(DCKA(), LAYERS, LAYERS), 1e-5)
     ys = {"y": Y}
@@ -90,28 +91,52 @@ def device_bytes(lowered):
 
 
 def memory_falls():
-    def programs(count):
+    def comparing(count):
         mesh = Hosts(jax.devices()[:count]).mesh
-        sharded = NamedSharding(mesh, P(AXIS))
-        xs = jax.ShapeDtypeStruct((32, 1000, 64), np.float32, sharding=sharded)
-        shared = jax.eval_shape(DCKA().prepare_inputs, jax.ShapeDtypeStruct((1000, 32), np.float32))
-        prepare = kernels.prepare_batch.lower(
-            DCKA(), mesh, xs, None, abstract(shared, NamedSharding(mesh, P()))
-        )
-        stack, wanted = abstract((prepare.out_info, np.ones((32, 32), bool)), sharded)
-        return [
-            device_bytes(p)
-            for p in (prepare, kernels.compare_tile.lower(DCKA(), mesh, stack, stack, wanted))
-        ]
+        xs = jax.ShapeDtypeStruct((32, 1000, 64), np.float32)
+        stack = jax.eval_shape(jax.vmap(CKA().prepare), xs)
+        stack, wanted = abstract((stack, np.ones((32, 32), bool)), NamedSharding(mesh, P(AXIS)))
+        return device_bytes(kernels.compare.lower(CKA(), mesh, [stack], [stack], wanted))
 
-    one, two, four = np.array([programs(count) for count in (1, 2, 4)])
-    print(
-        "MiB a device to prepare and to compare:",
-        *(np.round(b / 2**20, 1) for b in (one, two, four)),
-    )
-    # One device compares in place. Several also hold the stack that is on its way round.
-    assert two.max() < 0.6 * one.max()
-    assert (four < 0.6 * two).all()
+    one, two, four = np.array([comparing(count) for count in (1, 2, 4)])
+    print("MiB a device to compare:", *(np.round(b / 2**20, 1) for b in (one, two, four)))
+    # Several devices also hold the tiles that are on their way round.
+    assert two < 0.75 * one
+    assert four < 0.6 * two
+
+
+def many_layers():
+    """Both orders, stacks that the shelf has ready, overflow, and rounding, all on a mesh."""
+    z = gaussian(301, 8)
+    widths = [40, 40, 24] * 24 + [320]
+    many = {i: networks(z, p, seed=2 * i)[0] for i, p in enumerate(widths)}
+    few = {i: many[i] for i in (0, 2, 5)}
+    for measure in (DCKA(), CKA(debiased=True)):
+        wanted = cosines(measure, many.values(), z)
+        run = partial(sweep, inputs=z, measure=measure, mesh=MESH)
+        assert_close(run(many), wanted, 1e-5)
+        assert_close(run(few), wanted[np.ix_([*few], [*few])], 1e-5)
+    assert_close(run(many, few, memory="12MiB"), wanted[:, [*few]], 1e-5)
+    fast = run(many, measure=DCKA(), precision="fast")
+    assert 1e-6 < abs(fast - cosines(DCKA(), many.values(), z)).max() < 1e-3
+
+
+def own_device():
+    """Data on another device than the default stays there."""
+    other = jax.devices()[2]
+    x, y = jax.device_put((X, Y), other)
+    seen, compare = set(), Spread.compare
+
+    def watched(self, left, right, wanted):
+        seen.update(device for leaf in jax.tree.leaves((left, right)) for device in leaf.devices())
+        return compare(self, left, right, wanted)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Spread, "compare", watched)
+        scores = sweep({"x": x, "wide": LAYERS[2]}, {"y": y}, inputs=Z)
+    assert seen == {other}
+    assert_close(scores[:, 0], [reference.dcka(a, Y, Z) for a in (X, LAYERS[2])], 1e-5)
+    assert pairwise([x], [Y], inputs=Z).devices() == {other}
 
 
 def assert_never_whole(lowered, n):
@@ -252,6 +277,7 @@ def two_hosts():
         sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)
     split_sweep(FOLDER)
     own_measures()
+    many_layers()
 
     class Unreadable(OnDemand):
         def __getitem__(self, key):

@@ -218,3 +218,11 @@ def test_a_failed_write_leaves_the_earlier_output(monkeypatch):
 @pytest.mark.filterwarnings("ignore:passed over")
 def test_npy_files_are_memory_mapped():
     assert isinstance(io.load("a")["block2"], np.memmap)
+
+
+def test_precision():
+    assert compare("a.npz b.npy --inputs z.npy --precision fast --out scores.nc").exit_code == 0
+    with xarray.open_dataset("scores.nc") as scores:
+        assert scores["DCKA"].attrs["precision"] == "fast"
+        assert_close(scores["DCKA"].squeeze(), list(WANTED.values()), 1e-3)
+    assert "Choose from 'exact', 'fast'" in compare("a.npz --measure cka --precision x").output

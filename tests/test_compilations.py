@@ -1,5 +1,7 @@
 """How many programs a first call compiles, which is most of its time."""
 
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -51,7 +53,7 @@ def test_auto_gives_a_gpu_no_eigh_that_it_cannot_run(monkeypatch):
         traced = jax.jit(DCKA(max_bytes=2**40)).trace(*shapes)
         return "syev" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(routes, "current_device", lambda: SimpleNamespace(platform="gpu"))
     assert has_eigh(routes.MAX_GPU_EIGH)
     assert not has_eigh(routes.MAX_GPU_EIGH + 1)
 

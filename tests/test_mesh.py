@@ -40,6 +40,8 @@ def run_together(*commands):
             pytest.param(check, marks=pytest.mark.slow)
             for check in (
                 "own_measures",
+                "many_layers",
+                "own_device",
                 "memory_falls",
                 "split_matrix",
                 "split_sweep",
@@ -79,15 +81,16 @@ def export(kernel, measure, *arguments):
 )
 @pytest.mark.slow
 def test_kernels_export_for_a_tpu_mesh(measure):
-    xs, inputs = (jax.ShapeDtypeStruct(s, np.float32) for s in [(16, 2000, 64), (2000, 768)])
+    xs, inputs = (jax.ShapeDtypeStruct(s, np.float32) for s in [(8, 2000, 64), (2000, 768)])
     shared = on_pod(jax.eval_shape(measure.prepare_inputs, inputs))
-    stack = on_pod(export(kernels.prepare_batch, measure, on_pod(xs, AXIS), None, shared), AXIS)
-    wanted = on_pod(np.ones((16, 16), bool), AXIS)
-    assert export(kernels.compare_tile, measure, stack, stack, wanted).shape == (16, 16)
+    stack = on_pod(export(kernels.prepare_each, measure, (on_pod(xs, AXIS), None), shared), AXIS)
+    for count in (1, 8):  # by pairs, and by tiles
+        edge, wanted = [stack] * count, on_pod(np.ones((8 * count, 8 * count), bool), AXIS)
+        assert export(kernels.compare, measure, edge, edge, wanted).shape == wanted.shape
 
 
 def test_the_sharded_matrix_exports_for_a_tpu_mesh():
     matrix = on_pod(jax.ShapeDtypeStruct((50_000, 50_000), np.float32), AXIS)
     summed = ColumnSum(matrix, *on_pod((np.float32(1), np.True_)))
     prepared = export(kernels.prepare_split, DCKA(method="polynomial"), summed, summed, None)
-    assert prepared.value.form.matrix.shape == (50_000, 50_000)
+    assert prepared.value.form.matrix.shape == (1, 50_000, 50_000)

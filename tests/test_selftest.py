@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from jdsim import CKA
 from jdsim.cli import app
+from jdsim.linalg import inner_table
 from jdsim.linalg.guards import with_gradient_of
 from jdsim.measures.cosine import CosineMeasure
 from jdsim.selftest import run
@@ -24,8 +25,19 @@ def test_the_exit_status(fault, status, monkeypatch):
     check = "CKA", (30, 5, 4), 1e-5, lambda: run._errors(measure, arrays)
     monkeypatch.setattr(run, "_checks", lambda: [check])
     monkeypatch.setattr(run, "_SMALL_TIMED", [])
+    monkeypatch.setattr(run, "_SMALL_TABLES", [])
     monkeypatch.setattr(CosineMeasure, "_from_cosine", lambda self, cosine: fault(cosine))
     result = CliRunner().invoke(app, ["selftest", "--small"], catch_exceptions=False)
     assert result.exit_code == status
     assert ("WRONG" in result.output) == bool(status)
     assert jax.devices()[0].device_kind in result.output
+
+
+@pytest.mark.parametrize("factor", [1, 1.001])
+@pytest.mark.slow
+def test_a_wrong_order_of_summation_is_noticed(factor, monkeypatch, capsys):
+    by_tiles = inner_table._by_tiles
+    monkeypatch.setattr(inner_table, "_by_tiles", lambda *sides: factor * by_tiles(*sides))
+    assert run._print_tables([(2, 600, 16)]) == (factor == 1)
+    wrong = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
+    assert all("tiles" in line for line in wrong)

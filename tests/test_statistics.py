@@ -130,14 +130,14 @@ def test_keys_decide_and_budgets_do_not(monkeypatch):
 
     chunks, lax_map = [], jax.lax.map
 
-    def spy(function, stack, batch_size):
-        chunks.append(batch_size)
-        return lax_map(function, stack, batch_size=batch_size)
+    def spy(function, batches):
+        chunks.append(batches.shape)
+        return lax_map(function, batches)
 
     monkeypatch.setattr(jax.lax, "map", spy)
     permutations._test.clear_cache()
     assert_close(samples(KEY, memory="1MiB"), samples(KEY), 1e-6)
-    assert chunks == [None, 19]
+    assert chunks == [(19, 1), (1, 19)]
 
 
 def test_prepared_inputs():

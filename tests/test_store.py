@@ -16,9 +16,9 @@ import pytest
 from cases import assert_close, gaussian, triple
 
 from jdsim import CKA, DCKA, load_store, sweep
+from jdsim.core.costs import Sizes
 from jdsim.selftest import reference
-from jdsim.sweeps.plan import Sizes
-from jdsim.sweeps.shelf import Shelf
+from jdsim.storage.prepared_files import PreparedFiles
 
 X, Y, Z = triple()
 STEPS = {step: X + gaussian(60, 20, seed=step) for step in (300, 20, 1000)}
@@ -97,17 +97,15 @@ def test_different_confounders_are_marked(tmp_path):
 def test_any_flipped_bit_in_a_prepared_file_is_ignored(tmp_path):
     sweep({"x": X}, inputs=Z, store=tmp_path)
     (path,) = tmp_path.rglob("*.npz")
-    whole, shelf = path.read_bytes(), Shelf(DCKA(), path.parent, 0, lasting=True)
-    sizes = Sizes(60, 20, 8, 4)
-    assert shelf.find(path.stem, sizes)
-    wanted = jax.tree.leaves(shelf.get(path.stem))
+    whole, files, sizes = path.read_bytes(), PreparedFiles(DCKA(), path.parent), Sizes(60, 20, 8, 4)
+    wanted = jax.tree.leaves(files.find(path.stem, sizes))
+    assert wanted
     for place in [*range(600), *range(len(whole) - 700, len(whole))]:
         path.write_bytes(
             whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]
         )
-        shelf.outlines.clear()
-        if shelf.find(path.stem, sizes):
-            np.testing.assert_equal(jax.tree.leaves(shelf.get(path.stem)), wanted)
+        if found := files.find(path.stem, sizes):
+            np.testing.assert_equal(jax.tree.leaves(found), wanted)
 
 
 def test_measures_share_a_folder(tmp_path):
@@ -199,7 +197,8 @@ def test_a_killed_sweep_goes_on_where_it_stopped(tmp_path, phase, work):
     command = [sys.executable, "-c", KILLED, tmp_path, phase]
     assert subprocess.run(command, cwd=Path(__file__).parent).returncode == -signal.SIGKILL
     assert_close(sweep(MANY, inputs=Z, store=tmp_path), table(MANY, MANY), 1e-5)
-    assert work["prepared"] == (6 if phase == "prepare" else 0)
+    # The first value was stored, and the second was being prepared.
+    assert work["prepared"] == (7 if phase == "prepare" else 0)
     assert 0 < work["cells"] <= (36 if phase == "prepare" else 34)
 
 

@@ -14,7 +14,6 @@ from cases import assert_close, expected, gaussian, networks, tolerance, triple
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, sweep
 from jdsim.core import columns
-from jdsim.linalg import stacks
 from jdsim.selftest import reference
 from jdsim.sweeps import kernels, plan
 from jdsim.sweeps.hosts import Hosts
@@ -85,34 +84,15 @@ def test_nested_models_with_different_layers():
     assert np.isnan(scores.loc["a", "early", "head"])
 
 
-@pytest.fixture
-def compared(monkeypatch):
-    """One entry for each pair of factors that is really multiplied."""
-    calls, inner = [], stacks.inner
-
-    def counting(a, b):
-        jax.debug.callback(lambda: calls.append(1))
-        return inner(a, b)
-
-    monkeypatch.setattr(stacks, "inner", counting)
-    # Otherwise small layers of several widths become n×n matrices, to share their programs.
-    monkeypatch.setattr(plan, "_PREPARE_COMPILE_SECONDS", 0)
-    kernels.compare_tile.clear_cache()
-    jdsim.core.steps.compare_stacks.clear_cache()
-    yield calls
-    kernels.compare_tile.clear_cache()
-    jdsim.core.steps.compare_stacks.clear_cache()
-
-
-def test_each_unordered_pair_is_computed_once(compared):
+def test_each_unordered_pair_is_computed_once(work):
     layers = {"a": X, "b": Y, "c": OTHER, "d": X**2}
     scores = sweep(layers, inputs=Z)
     assert_close(scores, table(DCKA(), layers, layers), 1e-5)
     np.testing.assert_array_equal(scores, scores.T)
-    assert len(compared) == 4 * 5 // 2
+    assert work["cells"] == 4 * 5 // 2
 
 
-def test_matching_layers_costs_those_pairs_alone(compared):
+def test_matching_layers_costs_those_pairs_alone(work):
     models = {step: {"a": X**step, "b": OTHER**step, "unmatched": Y} for step in (1, 2)}
     final = OnDemand({"b": X, "a": OTHER, "extra": Y})
     scores = sweep(models, final, inputs=Z, match="layer")
@@ -121,7 +101,7 @@ def test_matching_layers_costs_those_pairs_alone(compared):
         [reference.dcka(m["a"], OTHER, Z), reference.dcka(m["b"], X, Z)] for m in models.values()
     ]
     assert_close(scores, wanted, 1e-5)
-    assert len(compared) == 4
+    assert work["cells"] == 4
     assert "extra" not in final.reads
     assert sweep(models, inputs=Z, match="layer").dims == ("x_model", "y_model", "layer")
     assert sweep(LAYERS, LAYERS, inputs=Z, match="layer").dims == ("layer",)
@@ -209,11 +189,8 @@ def test_an_open_npz(tmp_path):
         assert_close(sweep(file, inputs=Z), table(DCKA(), LAYERS, LAYERS), 1e-5)
 
 
-def test_large_dense_layers_are_prepared_one_by_one():
+def test_large_dense_layers():
     measure, n = RSA(correlation="pearson"), 640
-    assert Plan(measure, 2**34).batch(8, 1, n, 20, 0, 4) == 1
-    assert Plan(measure, 2**34).batch(8, 1, 200, 20, 0, 4) == 8
-    assert Plan(CKA(), 2**34).batch(8, 1, n, 20, 0, 4) == 8
     layers = {i: gaussian(n, 20) + gaussian(n, 20, seed=i + 1) for i in range(3)}
     wanted = table(measure, layers, layers, None)
     assert_close(sweep(layers, measure=measure), wanted, 1e-5)
@@ -221,9 +198,9 @@ def test_large_dense_layers_are_prepared_one_by_one():
 
 
 def test_equal_shapes_share_one_compilation():
-    kernels.prepare_batch.clear_cache()
+    kernels.prepare_each.clear_cache()
     sweep({i: X + gaussian(60, 20, seed=i) for i in range(19)}, measure=CKA())
-    assert kernels.prepare_batch._cache_size() == 1
+    assert kernels.prepare_each._cache_size() == 1
 
 
 @pytest.mark.parametrize(
@@ -271,15 +248,15 @@ def test_wide_memory_maps_are_read_in_column_blocks(measure, tmp_path, monkeypat
 )
 @pytest.mark.slow
 def test_the_plan_bounds_what_the_compiler_allocates(measure, n, p, p0):
-    x, own = (jax.ShapeDtypeStruct((1, n, w), np.float32) if w else None for w in (p, p0))
+    x, own = (jax.ShapeDtypeStruct((n, w), np.float32) if w else None for w in (p, p0))
     mesh = Hosts(jax.devices()[:1]).mesh
-    used = kernels.prepare_batch.lower(measure, mesh, x, own, None).compile().memory_analysis()
+    used = kernels.prepare_each.lower(measure, mesh, (x, own), None).compile().memory_analysis()
     total = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
     assert total <= 0.75 * Plan(measure, 2**34).needed_bytes(n, p, p0, 4) <= 6 * total
 
 
 def test_what_cannot_fit_is_refused_before_any_work(monkeypatch):
-    monkeypatch.setattr(kernels, "prepare_batch", None)
+    monkeypatch.setattr(kernels, "prepare_each", None)
     many = np.broadcast_to(np.float32(1), (500_000, 8))
     with pytest.raises(ValueError, match=r"xs\['a'\].*500,000 rows.*GiB.*sample of the rows"):
         sweep({"a": many}, measure=RSA())

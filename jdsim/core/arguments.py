@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jdsim.core.confounders import members_of
+from jdsim.linalg.devices import cuda_device
 
 # A JAX or NumPy array, a torch tensor, or nested lists of numbers.
 Data = Any
@@ -52,13 +53,21 @@ def as_array(value: Data, name: str) -> Shaped[Array | np.ndarray, "..."]:
     return value
 
 
+def from_cuda(value: Data) -> Data:
+    """A CUDA tensor as a JAX array on its GPU. One that JAX would narrow is left for the host."""
+    if not cuda_device(value) or value.itemsize > (4 if value.is_floating_point() else 2):
+        return value
+    # A copy, since the caller may overwrite the tensor while JAX still works on it.
+    return jax.dlpack.from_dlpack(value.detach().clone().contiguous())
+
+
 def _leaves(value: Data) -> list[Data]:
     return jax.tree.leaves(value) if isinstance(value, list | tuple) else []
 
 
 def as_rows(value: Data, name: str, *, square: bool = False) -> Checked:
     """An array with one row per example, or an n×n matrix if `square`."""
-    array = as_array(value, name)
+    array = as_array(from_cuda(value), name)
     if array.ndim == 0:
         raise ValueError(f"{name} is a single number. Pass an array with one row per example.")
     if array.size == 0:

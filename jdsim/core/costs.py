@@ -6,10 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 import psutil
 from jax.extend.core import jaxprs_in_params
 
 from jdsim.core.arguments import check_fits, check_indexable
+from jdsim.linalg.devices import current_device
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -22,6 +24,19 @@ _DENSE_HELD = 3
 _LARGEST_HELD = 4
 # On a CPU, a batch of larger n×n arrays spends more on getting fresh memory than it saves in calls.
 _MAX_BATCHED_DENSE_ROWS = 600
+
+
+class Sizes(NamedTuple):
+    """An entry's rows, its columns, those of its confounders, and the bytes of one number."""
+
+    n: int
+    p: int
+    p0: int
+    itemsize: int
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(f"f{self.itemsize}")
 
 
 class Cost(NamedTuple):
@@ -45,7 +60,7 @@ class Cost(NamedTuple):
     def gains_from_batching(self, n: int) -> bool:
         """Whether several representations are prepared faster under `vmap` than one by one."""
         is_large = self.is_dense and n > _MAX_BATCHED_DENSE_ROWS
-        return not is_large or jax.default_backend() != "cpu"
+        return not is_large or current_device().platform != "cpu"
 
     def check(self, what: str, n: int, itemsize: int, max_bytes: float) -> None:
         """Refuse work whose square arrays would pass `max_bytes`."""

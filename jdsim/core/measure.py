@@ -10,6 +10,7 @@ from jdsim.core import checks, steps
 from jdsim.core.arguments import Data
 from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.core.protocol import Protocol
+from jdsim.linalg.devices import on_own_device
 
 _NOT_FOR_OVERRIDING = {"__call__", "prepare", "prepare_inputs", "compare"}
 
@@ -34,12 +35,14 @@ class Measure(Protocol):
                 stacklevel=2,
             )
 
+    @on_own_device
     def __call__(
         self, x: Data, y: Data, inputs: Data = None, inputs_y: Data = None, *, mask: Data = None
     ) -> Float[Array, ""]:
         """The score of one pair. A plain measure ignores the inputs."""
         return steps.score_pair(self, *checks.pair(self, x, y, inputs, inputs_y, mask))[0]
 
+    @on_own_device
     def prepare_inputs(self, inputs: Data, *, mask: Data = None) -> PreparedInputs | None:
         """Prepare a confounder once, to pass wherever inputs go. `None` for a plain measure.
 
@@ -49,6 +52,7 @@ class Measure(Protocol):
             return None
         return steps.prepare_inputs(self, *checks.inputs_alone(self, inputs, mask))
 
+    @on_own_device
     def prepare(self, x: Data, inputs: Data = None, *, mask: Data = None) -> Prepared:
         """Do all the work that depends on `x` alone. `inputs` may be raw or prepared."""
         (ready,), mask = checks.operands(self, [checks.Operand("x", x, "inputs", inputs)], mask)

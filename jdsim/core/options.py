@@ -5,18 +5,33 @@ import json
 import numbers
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jdsim.core.protocol import Protocol, scoring_options
+from jdsim.core.protocol import Protocol, scoring_options, written_in
 from jdsim.core.version import __version__
 
 Attributes = dict[str, str | float | int]
 
 # What `attributes` itself records, and an option must not overwrite.
 _RESERVED = {"measure", "implementation", "n", "jdsim_version"}
+
+# The keys in released stores hash these names with each class that writes `embed` or `score`. They
+# were once its hooks, and must stay as they are, whatever the hooks become.
+_HASHED_WITH = {
+    "embed": "embed_rows data_kind mask_obstacle estimate_cost permuter dense_seconds "
+    "on_split_rows on_moments zero_columns_are_free weighs_rows_by_scale",
+    "score": "score_table score_pooled symmetric score_range on_moments zero_columns_are_free "
+    "weighs_rows_by_scale",
+}
+
+
+class _Text(NamedTuple):
+    """Text to be hashed as it is."""
+
+    text: str
 
 
 def name_of(measure: Protocol) -> str:
@@ -40,8 +55,12 @@ def options(measure: Protocol) -> Attributes:
     return described
 
 
-def attributes(measure: Protocol, n: int) -> Attributes:
-    return options(measure) | {"n": n, "jdsim_version": __version__}
+def attributes(measure: Protocol, n: int, precision: str = "exact") -> Attributes:
+    described: Attributes = {**options(measure), "n": n, "jdsim_version": __version__}
+    if precision != "exact":
+        # A user's measure may have an option of that name.
+        described.setdefault("precision", precision)
+    return described
 
 
 def unkeyed_option(value: Any) -> Any:
@@ -82,7 +101,9 @@ def _implementation(kind: type) -> str:
 def _content(value: Any, module: str, seen: set[int]) -> Iterator[str]:
     """Text that changes with a value, and with the code of `module` that it leads to."""
     inside: list = []
-    if isinstance(value, type | types.FunctionType):
+    if isinstance(value, _Text):
+        yield value.text
+    elif isinstance(value, type | types.FunctionType):
         yield value.__qualname__
         is_followed = value.__module__ == module and id(value) not in seen
         seen.add(id(value))
@@ -111,10 +132,19 @@ def _content(value: Any, module: str, seen: set[int]) -> Iterator[str]:
 
 def _parts(value: type | types.FunctionType) -> list:
     if isinstance(value, type):
-        return sorted(item for item in vars(value).items() if not item[0].startswith("__"))
+        return sorted(item for item in _members(value).items() if not item[0].startswith("__"))
     code = value.__code__
     used = [value.__globals__[name] for name in _names(code) if name in value.__globals__]
     return [code, value.__defaults__, *(c.cell_contents for c in value.__closure__ or ()), *used]
+
+
+def _members(kind: type) -> dict[str, Any]:
+    """What the user wrote in a class, and the fixed names that go with its methods."""
+    if not issubclass(kind, Protocol):
+        return dict(vars(kind))
+    names = " ".join(_HASHED_WITH[method] for method in _HASHED_WITH.keys() & vars(kind)).split()
+    fixed = {name: False if name == "symmetric" else _Text(f"Protocol.{name}") for name in names}
+    return fixed | written_in(kind)
 
 
 def _names(code: types.CodeType) -> Iterator[str]:

@@ -4,6 +4,7 @@ The rest of jdsim knows a measure only through this class. `Measure` adds the wa
 """
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, fields
@@ -11,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, check_positive
 from jdsim.core.costs import Cost, traced_cost
@@ -19,19 +20,18 @@ from jdsim.core.data_kinds import Features, Indices
 from jdsim.linalg.column_sums import Rows
 from jdsim.linalg.normalize import Flag, Mask, spread
 from jdsim.linalg.regression import Regression
-from jdsim.linalg.stacks import cell_table
 
 Permuter = Callable[[Indices], Any]
 
-# A subclass that rewrites one of the two methods cannot keep what its parent built on it.
+# A class that rewrites one of the two methods cannot keep the hooks that were built on the old one.
 _BUILT_ON = {
     "embed": (
         *("embed_rows", "data_kind", "mask_obstacle", "estimate_cost", "permuter", "dense_seconds"),
-        *("on_split_rows", "on_moments", "zero_columns_are_free", "weighs_rows_by_scale"),
+        *("on_split_rows", "on_moments", "weighs_rows_by_scale"),
     ),
     "score": (
-        *("score_table", "score_pooled", "symmetric", "score_range"),
-        *("on_moments", "zero_columns_are_free", "weighs_rows_by_scale"),
+        *("cosine_rule", "scores_in_batches", "score_pooled", "symmetric", "score_range"),
+        *("on_moments", "weighs_rows_by_scale"),
     ),
 }
 
@@ -69,9 +69,11 @@ class Protocol:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for method in _BUILT_ON.keys() & vars(cls).keys():
-            for hook in set(_BUILT_ON[method]) - vars(cls).keys():
-                setattr(cls, hook, vars(Protocol)[hook])
+        for method, hooks in _BUILT_ON.items():
+            for hook in hooks:
+                is_outdated = _writer(cls, method) < _writer(cls, hook)
+                if is_outdated and (method in vars(cls) or not _is_default(cls, hook)):
+                    setattr(cls, hook, vars(Protocol)[hook])
         if cls.deconfounded and cls.embed_rows is Protocol.embed_rows:
             raise TypeError(
                 f"{cls.__name__} rewrites embed, which never sees the confounder. Extend Measure, "
@@ -180,14 +182,18 @@ class Protocol:
 
     # Fast paths.
 
-    def score_table(
-        self, a: Any, b: Any, wanted: Bool[Array, "M N"], is_full: bool
-    ) -> Float[Array, "M N"]:
-        """`score` of M stacked embeddings against N. Cells not `wanted` may hold anything.
+    @property
+    def cosine_rule(self) -> Callable[[Array], Array] | None:
+        """If embeddings are `Normed` matrices and their cosine decides the score, how it does."""
+        return None
 
-        If the table `is_full`, only undefined cells are unwanted, so skipping saves little.
+    @property
+    def scores_in_batches(self) -> bool:
+        """Whether `score` is quicker under `vmap`, as when it is a product and then LAPACK.
+
+        Taking turns cell by cell, LAPACK's idle threads would slow each product down.
         """
-        return cell_table(self.score, a, b, wanted)
+        return False
 
     def permuter(self, value: Any, n: int) -> Permuter | None:
         """A short cut from an embedding to that of the same rows in another order.
@@ -208,10 +214,21 @@ class Protocol:
         """The measure on a route that keeps factors, if second moments decide its scores."""
         return None
 
-    @property
-    def zero_columns_are_free(self) -> bool:
-        """Whether zero columns added to the factors in an embedding change no score."""
-        return False
+
+def written_in(kind: type) -> dict[str, Any]:
+    """A class's attributes, less the hooks that its own `embed` or `score` set back to defaults."""
+    hooks = {hook for method in _BUILT_ON.keys() & vars(kind) for hook in _BUILT_ON[method]}
+    reset = {hook for hook in hooks & vars(kind).keys() if _is_default(kind, hook)}
+    return {name: value for name, value in vars(kind).items() if name not in reset}
+
+
+def _is_default(kind: type, name: str) -> bool:
+    return inspect.getattr_static(kind, name) is vars(Protocol)[name]
+
+
+def _writer(kind: type, name: str) -> int:
+    """How far up among the bases of `kind`, mixins included, that attribute is defined."""
+    return next(place for place, base in enumerate(kind.__mro__) if name in vars(base))
 
 
 def _writes(kind: type, name: str) -> bool:

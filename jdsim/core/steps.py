@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jdsim.core.arguments import Checked, as_matrix, width
 from jdsim.core.confounders import Confounders, members_of
@@ -25,7 +25,7 @@ QUICK_COMPILER = (
 
 
 def step(function: Callable) -> Any:
-    """`jit` for a function whose first argument is the measure."""
+    """`jit` for a function whose first argument, such as the measure, is static."""
 
     @wraps(function)
     def sharded(measure: Protocol, *args: Any) -> Any:
@@ -94,19 +94,8 @@ def prepare_stack(
 @step
 def compare(measure: Protocol, a: Prepared, b: Prepared) -> Float[Array, ""]:
     """Where the score is NaN, its gradient is zero."""
-    score = _as_scores(measure, measure.score(*_frozen_unless(a.defined & b.defined, a, b)), ())
+    score = as_score(measure, measure.score(*_frozen_unless(a.defined & b.defined, a, b)))
     return jnp.where(a.defined & b.defined, score, jnp.nan)
-
-
-@step
-def compare_stacks(
-    measure: Protocol, a: Prepared, b: Prepared, wanted: Bool[Array, "M N"] | None = None
-) -> Float[Array, "M N"]:
-    """All pairs. Cells that are not `wanted` may hold anything."""
-    defined = a.defined[:, None] & b.defined  # type: ignore[index]
-    chosen = defined if wanted is None else wanted & defined
-    scores = measure.score_table(a.value, b.value, chosen, is_full=wanted is None)
-    return jnp.where(defined, _as_scores(measure, scores, defined.shape), jnp.nan)
 
 
 def _frozen_unless(defined: Flag, *prepared: Prepared) -> Any:
@@ -117,14 +106,14 @@ def _frozen_unless(defined: Flag, *prepared: Prepared) -> Any:
     )
 
 
-def _as_scores(measure: Protocol, scores: Any, shape: tuple[int, ...]) -> Float[Array, "..."]:
-    scores = jnp.asarray(scores)
-    if scores.shape != shape or jnp.iscomplexobj(scores):
+def as_score(measure: Protocol, score: Any) -> Float[Array, ""]:
+    score = jnp.asarray(score)
+    if score.ndim or jnp.iscomplexobj(score):
         raise ValueError(
-            f"{type(measure).__name__}.score must return one real number, but gave {scores.dtype} "
-            f"of shape {scores.shape[len(shape) :]}."
+            f"{type(measure).__name__}.score must return one real number, but gave {score.dtype} "
+            f"of shape {score.shape}."
         )
-    return scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    return score.astype(jnp.promote_types(score.dtype, jnp.float32))
 
 
 @step

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from jdsim.capturing.baseline import copy_key, mean_gram_factor
 from jdsim.core.arguments import check_choice, check_count
 from jdsim.core.checks import check_measure
+from jdsim.core.engine import Precision, check_precision
 from jdsim.core.measure import Measure
 from jdsim.core.options import name_of
 from jdsim.hub.examples import read_examples
@@ -57,6 +58,7 @@ def compare(
     device: str | None = None,
     memory: float | str | None = None,
     store: str | os.PathLike | None = None,
+    precision: Precision = "exact",
     progress: bool = True,
 ) -> xarray.Dataset:
     """Score every block of one published model against every block of another, with chance.
@@ -80,7 +82,7 @@ def compare(
         seed: Draws the untrained copies.
         batch_size: How many examples are in memory at a time.
         device: Where torch runs the models. By default on an accelerator, if there is one.
-        memory, progress: As for `sweep`.
+        memory, precision, progress: As for `sweep`.
         store: A folder that keeps every capture and score, so that a stopped run resumes.
 
     Returns:
@@ -90,6 +92,7 @@ def compare(
         record every choice and version. `jdsim.plot.comparison` draws it.
     """
     _check(rows, pool, networks, null)
+    check_precision(precision)
     examples = read_examples(Path(data), rows)
     if len(examples.items) < _MIN_ROWS:
         raise ValueError(f"{data} gives {len(examples.items)} examples. Use {_MIN_ROWS} or more.")
@@ -126,11 +129,14 @@ def compare(
             shares = [top_share(layer, name) for name, layer in found.items()]
             result[f"{side}_top_share"] = xarray.DataArray(shares, {side: list(found)})
         for title, measure in titled.items():
-            score = partial(sweep, measure=measure, memory=memory, progress=progress)
+            score = partial(
+                sweep, measure=measure, memory=memory, precision=precision, progress=progress
+            )
             result.update(_judge(title, score, trained, copies, pairs, store))
 
     attrs: dict[str, Any] = {"data": str(data), "data_sha256": checksum, "n": len(examples.items)}
     attrs |= {"available": examples.available, "pool": pool, "confounder": "baseline"}
+    attrs["precision"] = precision
     attrs |= {"standardize": int(subjects[0].options["standardize"]), "axes": json.dumps(axes)}
     attrs |= {"networks": networks, "null": null or 0, "seed": seed, "batch_size": batch_size}
     attrs |= {"measures": json.dumps({title: repr(measure) for title, measure in titled.items()})}

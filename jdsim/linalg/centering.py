@@ -1,5 +1,6 @@
 """The two centrings of a Gram matrix: HSIC's, and the debiased estimator's."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -38,17 +39,22 @@ def u_center(form: Form, mask: Mask = None) -> Form:
 def _u_centered_factor(centered: Float[Array, "n p"], mask: Mask) -> Factor:
     # U-centring removes any shift of the rows. One outlier drags the mean far from all others, and
     # that shift would have to cancel. So start from the mean of the ordinary rows.
-    x, n = centered, jnp.maximum(count_rows(centered, mask), 3)
-    ordinary = jnp.ones(len(x), bool) if mask is None else mask
-    for _ in range(2):
+    n = jnp.maximum(count_rows(centered, mask), 3)
+
+    def without_outliers(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, ordinary = state
         norms = jnp.where(ordinary, jnp.sum(x**2, axis=1), 0)
         ordinary &= norms * ordinary.sum() <= _OUTLIER * norms.sum()
-        mean = keep_rows(x, ordinary).sum(0) / jnp.maximum(ordinary.sum(), 1).astype(x.dtype)
-        x = keep_rows(x - mean, mask)
+        weights = ordinary.astype(x.dtype)
+        return keep_rows(x - matmul(weights, x) / jnp.maximum(weights.sum(), 1), mask), ordinary
 
-    # The sum of the other rows. An entry that rules its column is never added and taken off again.
-    rules = jnp.abs(x) > 0.75 * jnp.abs(x).sum(0)
-    others = jnp.where(rules, jnp.where(rules, 0, x).sum(0), x.sum(0) - x)
+    counted = jnp.ones_like(centered[:, 0], bool) & (mask is None or mask)
+    x, _ = jax.lax.fori_loop(0, 2, without_outliers, (centered, counted))
+
+    # For each entry, the sum of the rest of its column. Taking a huge entry off the column's sum
+    # would leave only rounding, so there the others are summed without it.
+    is_huge = jnp.abs(x) > 0.75 * jnp.abs(x).sum(0)
+    others = jnp.where(is_huge, jnp.where(is_huge, 0, x).sum(0), x.sum(0) - x)
     sums = jnp.sum(x * others, axis=1, keepdims=True)
     mean = sums.sum() / n
     removed = jnp.sqrt(2 / (n - 2)) * (sums - mean) + mean / jnp.sqrt(n - 1)

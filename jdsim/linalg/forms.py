@@ -1,10 +1,11 @@
 """The two ways to hold an n×n matrix, and the inner product between any two of them."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, UInt
 
 from jdsim.linalg.products import dot, matmul, outer
 
@@ -42,6 +43,16 @@ class Factor:
 Form = Dense | Factor
 
 
+class Normed(NamedTuple):
+    """A matrix, and one over its norm, which is 0 where the score is undefined."""
+
+    form: Form
+    weight: Float[Array, ""]
+    # For distances that may have missing pairs: which are there, and a checksum of that.
+    present: Bool[Array, "i j"] | None = None
+    pattern: UInt[Array, ""] | None = None
+
+
 def densify(form: Form) -> Float[Array, "n n"]:
     """The entries of a dense form, or of a plain factor `left @ left.T`."""
     return form.matrix if isinstance(form, Dense) else outer(form.left)
@@ -63,7 +74,8 @@ def inner(a: Form, b: Form) -> Float[Array, ""]:
     if a.removed is None or b.removed is None:
         return total
     quick = total - jnp.sum(diagonal(a) * diagonal(b))
-    off_diagonal = jax.lax.cond(a.spiky | b.spiky, lambda: _off_diagonal(a, b), lambda: quick)  # type: ignore[operator]
+    spiky = a.spiky | b.spiky  # type: ignore[operator]
+    off_diagonal = jax.lax.cond(spiky, lambda: off_diagonal_inner(a, b), lambda: quick)
     return off_diagonal - jnp.sum(a.removed * b.removed)
 
 
@@ -71,7 +83,7 @@ def diagonal(form: Factor) -> Float[Array, " n"]:
     return jnp.sum(jnp.multiply(*form.columns), axis=1)
 
 
-def _off_diagonal(a: Factor, b: Factor) -> Float[Array, ""]:
+def off_diagonal_inner(a: Factor, b: Factor) -> Float[Array, ""]:
     """Σ AᵢⱼBᵢⱼ over i ≠ j, in which no row ever meets itself.
 
     Each block of rows meets itself entry by entry, and all earlier blocks through their moments.
@@ -91,9 +103,8 @@ def _off_diagonal(a: Factor, b: Factor) -> Float[Array, ""]:
         return (earlier[0] + own[0], earlier[1] + own[1]), within + across
 
     zeros = jnp.zeros_like(a.left[0, 0] * b.left[0, 0], shape=(p, q))
-    return jax.lax.scan(add_block, (zeros, zeros), list(map(blocks, a.columns + b.columns)))[
-        1
-    ].sum()
+    _, sums = jax.lax.scan(add_block, (zeros, zeros), list(map(blocks, a.columns + b.columns)))
+    return sums.sum()
 
 
 def squared_norm(form: Form) -> Float[Array, ""]:

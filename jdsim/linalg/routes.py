@@ -7,6 +7,7 @@ import jax
 from jaxtyping import Array, Float
 
 from jdsim.linalg import psd_eigh, psd_polynomial
+from jdsim.linalg.devices import current_device
 
 Method = Literal["auto", "eigh", "lowrank", "polynomial"]
 
@@ -35,7 +36,7 @@ def stays_factored(method: Method, n: int, p: int, p0: int, *, psd: bool) -> boo
         return False
     if method != "auto":
         return method == "lowrank"
-    if psd and min(n, p + p0) > MAX_GPU_EIGH and jax.default_backend() == "gpu":
+    if psd and min(n, p + p0) > MAX_GPU_EIGH and current_device().platform == "gpu":
         return False
     # Dense costs O(n³). Factors cost O(n(p + p0)²), or the inputs' eigh, shared by all layers.
     return p + p0 < n or (psd and worth_iterating(n, p))

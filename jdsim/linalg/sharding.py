@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Float, Shaped
 
 AxisName = Hashable | tuple[Hashable, ...]
 
@@ -24,6 +24,25 @@ def on_automatic_axes(function: Callable, *args: Any, spec: PartitionSpec | None
     result = NamedSharding(mesh, PartitionSpec() if spec is None else spec)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(*args)
+
+
+def pass_round(
+    function: Callable[[Any, Any], Float[Array, "m k"]], part: Any, axis: str | None
+) -> Float[Array, "m devices*k"]:
+    """`function(part, device)` for the part of every device along `axis`, side by side.
+
+    The parts go round a ring, so no device ever holds them all. Without `axis` there is one.
+    """
+    if axis is None:
+        return function(part, 0)
+    size, here = jax.lax.axis_size(axis), jax.lax.axis_index(axis)
+    ring = [(device, (device - 1) % size) for device in range(size)]
+
+    def visit(part: Any, turn: Array) -> tuple[Any, Float[Array, "m k"]]:
+        return jax.lax.ppermute(part, axis, ring), function(part, (here + turn) % size)
+
+    _, by_turn = jax.lax.scan(visit, part, jnp.arange(size))
+    return jnp.roll(by_turn, here, axis=0).swapaxes(0, 1).reshape(by_turn.shape[1], -1)
 
 
 def gather_rows(shard: Shaped[Array, "rows ..."], axis_name: AxisName) -> Shaped[Array, "n ..."]:

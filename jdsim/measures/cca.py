@@ -55,6 +55,7 @@ class CCA(Measure):
 
     score_range = 0.0, 1.0
     mask_obstacle = None
+    scores_in_batches = True
     data_kind = CenteredFeatures()
 
     def __post_init__(self) -> None:

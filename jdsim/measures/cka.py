@@ -15,11 +15,11 @@ from jdsim.core.protocol import Embedded, Permuter
 from jdsim.linalg.centering import double_center, u_center
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import squared_distances
-from jdsim.linalg.forms import Dense, Form, densify, squared_norm
+from jdsim.linalg.forms import Dense, Factor, Form, Normed, densify, squared_norm
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.kernels import linear_gram, rbf_gram
 from jdsim.linalg.normalize import Flag, Mask, rescale, zero_unless_finite
-from jdsim.measures.cosine import CosineMeasure, Normed, normed, reordering
+from jdsim.measures.cosine import CosineMeasure, normed, reordering
 
 KernelName = Literal["linear", "rbf", "precomputed"]
 Kernel = KernelName | Callable[[Float[Array, "n p"]], Float[Array, "n n"]]
@@ -99,10 +99,6 @@ class KernelMeasure(CosineMeasure):
     def weighs_rows_by_scale(self) -> bool:
         return self.kernel == "linear"
 
-    @property
-    def zero_columns_are_free(self) -> bool:
-        return self.kernel == "linear"
-
 
 def call_kernel(kernel: Callable[[Array], Array], x: Float[Array, "n p"]) -> Float[Array, "n n"]:
     k = jnp.asarray(kernel(x))
@@ -128,7 +124,9 @@ class CKA(KernelMeasure):
         k, finite = self.gram(x, mask)
         centered = self._center(k, mask)
         size = squared_norm(centered)
-        return normed(centered, size, above_noise(size, squared_norm(k)), finite)
+        # A U-centred factor has columns of its own, whose product `size` has formed already.
+        source = Factor(centered.left) if isinstance(centered, Factor) else k
+        return normed(centered, size, above_noise(size, squared_norm(source)), finite)
 
     def permuter(self, value: Normed, n: int) -> Permuter:
         return reordering(value)
@@ -144,8 +142,8 @@ class CKA(KernelMeasure):
         return 4 if self.debiased else 2
 
     @property
-    def score_range(self) -> tuple[float, float]:
-        return 0.0 if self.kernel in ("linear", "rbf") and not self.debiased else -1.0, 1.0
+    def _lowest_cosine(self) -> float:
+        return 0.0 if self.kernel in ("linear", "rbf") and not self.debiased else -1.0
 
 
 def cka(

@@ -1,28 +1,17 @@
 """The measures whose score is the cosine of two matrices: CKA, RSA and distance correlation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, UInt
+from jaxtyping import Array, Float
 
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Embedded, Permuter
-from jdsim.linalg.forms import Dense, Form, inner
+from jdsim.linalg.forms import Dense, Form, Normed, inner
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
 from jdsim.linalg.normalize import Flag
-from jdsim.linalg.stacks import inner_table
-
-
-class Normed(NamedTuple):
-    """A matrix, and one over its norm, which is 0 where the score is undefined."""
-
-    form: Form
-    weight: Float[Array, ""]
-    # For distances that may have missing pairs: which are there, and a checksum of that.
-    present: Bool[Array, "i j"] | None = None
-    pattern: UInt[Array, ""] | None = None
 
 
 def normed(
@@ -47,13 +36,12 @@ class CosineMeasure(Measure):
     symmetric = True
 
     def score(self, a: Normed, b: Normed) -> Float[Array, ""]:
-        return self._from_cosine(inner(a.form, b.form) * a.weight * b.weight)
+        score = self._from_cosine(inner(a.form, b.form) * a.weight * b.weight)
+        return score if a.pattern is None else jnp.where(a.pattern == b.pattern, score, jnp.nan)
 
-    def score_table(
-        self, a: Normed, b: Normed, wanted: Bool[Array, "M N"], is_full: bool
-    ) -> Float[Array, "M N"]:
-        products = inner_table(a.form, b.form, None if is_full else wanted)
-        return self._from_cosine(products * a.weight[:, None] * b.weight)
+    @property
+    def cosine_rule(self) -> Callable[[Array], Array] | None:
+        return self._from_cosine
 
     def score_pooled(
         self, values: list[Normed], pools: Float[Array, "k m m"]
@@ -65,8 +53,13 @@ class CosineMeasure(Measure):
         return self._from_cosine(jnp.sum(pools * cosines, axis=2) / norms)
 
     def _from_cosine(self, cosine: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        return jnp.clip(cosine, *self.score_range)
+        return jnp.clip(cosine, self._lowest_cosine, 1)
+
+    @property
+    def _lowest_cosine(self) -> float:
+        """Apart from `score_range`, which belongs to a subclass's own `score`."""
+        return -1.0
 
     @property
     def score_range(self) -> tuple[float, float]:
-        return -1.0, 1.0
+        return self._lowest_cosine, 1.0

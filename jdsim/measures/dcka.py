@@ -188,8 +188,8 @@ class DCKA(KernelMeasure):
         return 4 if self.debiased else 3
 
     @property
-    def score_range(self) -> tuple[float, float]:
-        return 0.0 if self.psd else -1.0, 1.0
+    def _lowest_cosine(self) -> float:
+        return 0.0 if self.psd else -1.0
 
 
 def dcka(

@@ -2,14 +2,14 @@
 
 import numbers
 import warnings
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jdsim.core.arguments import Checked, check_choice, width, working_dtype
 from jdsim.core.checks import check_measure
@@ -19,6 +19,7 @@ from jdsim.core.data_kinds import Features, LinearFeatures
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Embedded, cost_option
 from jdsim.linalg.column_sums import Rows
+from jdsim.linalg.devices import current_device
 from jdsim.linalg.forms import Factor, Form, trace
 from jdsim.linalg.guards import above_noise, divide_or_zero, eps, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, keep_rows
@@ -147,18 +148,17 @@ class Deconfounded(Measure):
     def score(self, a: Any, b: Any) -> Float[Array, ""]:
         return self.measure.score(a, b)
 
-    def score_table(
-        self, a: Any, b: Any, wanted: Bool[Array, "M N"], is_full: bool
-    ) -> Float[Array, "M N"]:
-        return self.measure.score_table(a, b, wanted, is_full)
+    @property
+    def cosine_rule(self) -> Callable[[Array], Array] | None:
+        return self.measure.cosine_rule
 
     @property
-    def zero_columns_are_free(self) -> bool:
-        return self.measure.zero_columns_are_free
+    def scores_in_batches(self) -> bool:
+        return self.measure.scores_in_batches
 
     def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
         own = self._dcka.estimate_cost(n, p, p0)
-        if own.is_dense and n > MAX_GPU_EIGH and jax.default_backend() == "gpu":
+        if own.is_dense and n > MAX_GPU_EIGH and current_device().platform == "gpu":
             raise ValueError(
                 f"{self} needs an eigh of size {n:,}, and a GPU takes {MAX_GPU_EIGH:,}. Use fewer "
                 "rows, narrower layers and confounders, or DCKA()."

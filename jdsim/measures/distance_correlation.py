@@ -11,10 +11,10 @@ from jdsim.core.protocol import Embedded, Permuter
 from jdsim.linalg.centering import double_center, u_center
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import squared_distances
-from jdsim.linalg.forms import Dense, squared_norm
+from jdsim.linalg.forms import Dense, Normed, squared_norm
 from jdsim.linalg.guards import above_noise, sqrt_or_zero
 from jdsim.linalg.normalize import Mask, keep_pairs
-from jdsim.measures.cosine import CosineMeasure, Normed, normed, reordering
+from jdsim.measures.cosine import CosineMeasure, normed, reordering
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -63,5 +63,5 @@ class DistanceCorrelation(CosineMeasure):
         return 4 if self.debiased else 3
 
     @property
-    def score_range(self) -> tuple[float, float]:
-        return -1.0 if self.debiased else 0.0, 1.0
+    def _lowest_cosine(self) -> float:
+        return -1.0 if self.debiased else 0.0

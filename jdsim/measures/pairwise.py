@@ -1,26 +1,26 @@
 """Many representations against many: one preparation each, then products."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jdsim.core import checks, steps
-from jdsim.core.arguments import Data, as_array
+from jdsim.core import checks, engine, steps
+from jdsim.core.arguments import Data, as_array, from_cuda, width
 from jdsim.core.checks import check_measure
 from jdsim.core.confounders import identity, once_each
+from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
+from jdsim.linalg.devices import on_own_device
 from jdsim.measures.dcka import DCKA
 
-T = TypeVar("T")
 Collection = Sequence[Data] | Mapping[Hashable, Data] | Data
 
 
+@on_own_device
 def pairwise(
     xs: Collection,
     ys: Collection = None,
@@ -29,6 +29,7 @@ def pairwise(
     inputs_y: Collection = None,
     measure: Measure = DCKA(),
     mask: Data = None,
+    precision: Precision = "exact",
 ) -> Float[Array, "M N"]:
     """The score of each of M representations against each of N.
 
@@ -44,6 +45,8 @@ def pairwise(
         inputs_y: The same for `ys`, which otherwise use `inputs`.
         measure: Any measure, with its options.
         mask: Which rows count, for the CKA family.
+        precision: `"fast"` multiplies in bfloat16 on an accelerator, as `sweep` does, and moves a
+            score by under 1e-3. On a CPU that gains nothing, so it is the same as `"exact"`.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
     >>> layers = [jnp.tanh(inputs), inputs**2, jax.nn.relu(inputs[:, :5])]
@@ -51,12 +54,12 @@ def pairwise(
     (2, 3)
     """
     check_measure(measure)
+    engine.check_precision(precision)
     if not measure.deconfounded:
         inputs = inputs_y = None
     given = _operands("xs", xs, "inputs", inputs)
     count = len(given)
-    is_self = ys is None and inputs_y is None
-    if not is_self:
+    if ys is not None or inputs_y is not None:
         confounder = ("inputs", inputs) if inputs_y is None else ("inputs_y", inputs_y)
         borrows = inputs_y is None and isinstance(xs, Mapping) and isinstance(ys, Mapping)
         given += _operands("ys", xs if ys is None else ys, *confounder, list(xs) if borrows else ())
@@ -67,25 +70,19 @@ def pairwise(
     )
     operands = [operand._replace(inputs=z) for operand, z in zip(operands, prepared, strict=True)]
 
-    def prepare_all(operands: list[checks.Operand]) -> tuple[list[Prepared], np.ndarray]:
-        """Stacks of prepared values, and where in them each operand ended up."""
-        alike = _group(
-            enumerate(operands), lambda s: (s[1].data.shape, s[1].data.dtype, identity(s[1].inputs))
-        )
-        stacks = []
-        for group in alike:
-            confounder = group[0][1].inputs
-            stack = steps.prepare_stack(
-                measure, [operand.data for _, operand in group], confounder, mask
-            )
-            stacks.append(([index for index, _ in group], stack))
-        merged = _group(stacks, lambda stack: _shapes(stack[1]))
-        order = [index for group in merged for indices, _ in group for index in indices]
-        return [_concatenate([stack for _, stack in group]) for group in merged], np.argsort(order)
-
-    left, rows = prepare_all(operands[:count])
-    right, columns = (None, rows) if is_self else prepare_all(operands[count:])
-    return _compare_all(measure, left, right)[np.ix_(rows, columns)]
+    # Operands of one shape and confounder share a program, on whichever side they are. But parting
+    # its result is a copy, which n×n matrices are spared.
+    groups = defaultdict(list)
+    for index, (_, x, _, z) in enumerate(operands):
+        is_dense = measure.estimate_cost(len(x), width(x), width(z)).is_dense
+        groups[x.shape, x.dtype, identity(z), is_dense and index < count].append(index)
+    # The engine is quickest with stacks of one shape next to each other.
+    members = tuple(tuple(groups[key]) for key in sorted(groups, key=lambda key: key[0]))
+    stacks = [
+        steps.prepare_stack(measure, [operands[i].data for i in m], operands[m[0]].inputs, mask)
+        for m in members
+    ]
+    return _table(_Layout(measure, precision, members, count), stacks)
 
 
 def _operands(
@@ -93,7 +90,7 @@ def _operands(
 ) -> list[checks.Operand]:
     """Each representation with its confounder."""
     if not isinstance(many, Mapping | Sequence):
-        many = as_array(many, name)
+        many = as_array(from_cuda(many), name)
         if many.ndim < 3:
             raise ValueError(
                 f"{name} has shape {many.shape}, but must be a list of representations or a stack "
@@ -107,39 +104,24 @@ def _operands(
     return [checks.Operand(f"{name}[{key!r}]", x, *confounder) for (key, x), confounder in pairs]
 
 
-def _group(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
-def _shapes(stack: Prepared) -> Hashable:
-    leaves, structure = jax.tree.flatten(stack)
-    return structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves)
-
-
-def _concatenate(stacks: list[Prepared]) -> Prepared:
-    if len(stacks) == 1:
-        return stacks[0]
-    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *stacks)
+class _Layout(NamedTuple):
+    measure: Measure
+    precision: Precision
+    # The number of the operand in each place of each stack. Those under `count_x` are the xs.
+    members: tuple[tuple[int, ...], ...]
+    count_x: int
 
 
 @steps.step
-def _compare_all(
-    measure: Measure, left: list[Prepared], right: list[Prepared] | None
-) -> Float[Array, "M N"]:
-    """The table of all stacks, or without `right` of `left` against itself."""
-    is_mirrored = right is None and measure.symmetric
-
-    def block(i: int, a: Prepared, j: int, b: Prepared) -> Float[Array, "m n"]:
-        shape = np.size(a.defined), np.size(b.defined)
-        if is_mirrored and i > j:
-            return jnp.zeros(shape, jnp.float32)
-        wanted = np.triu(np.ones(shape, bool)) if is_mirrored and i == j else None
-        return steps.compare_stacks(measure, a, b, wanted)
-
-    table = jnp.block(
-        [[block(i, a, j, b) for j, b in enumerate(right or left)] for i, a in enumerate(left)]
-    )
-    return jnp.where(jnp.tri(len(table), dtype=bool), table.T, table) if is_mirrored else table
+def _table(layout: _Layout, stacks: list[Prepared]) -> Float[Array, "M N"]:
+    measure, precision, members, count = layout
+    left, right = [], []
+    for stack, own in zip(stacks, members, strict=True):
+        xs = sum(index < count for index in own)
+        left += [engine.part(stack, 0, xs)] if xs else []
+        right += [engine.part(stack, xs, len(own) - xs)] if xs < len(own) else []
+    table = engine.fast_table if precision == "fast" else engine.table
+    scores = table(measure, left, right or None)
+    order = np.concatenate(members)
+    rows, columns = np.argsort(order[order < count]), np.argsort(order[order >= count])
+    return scores[np.ix_(rows, columns if right else rows)]

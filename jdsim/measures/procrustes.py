@@ -28,6 +28,7 @@ class Procrustes(Measure):
     symmetric = True
     score_range = 0.0, 1.0
     mask_obstacle = None
+    scores_in_batches = True
     data_kind = CenteredFeatures()
     weighs_rows_by_scale = True
 

@@ -18,13 +18,14 @@ from jdsim.linalg.distances import (
     fold_triangle,
     unfold_triangle,
 )
-from jdsim.linalg.forms import Dense, Form, densify
+from jdsim.linalg.forms import Dense, Form, Normed, densify
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.normalize import Flag, Mask, rescale
 from jdsim.linalg.products import dot
 from jdsim.linalg.ranks import ranks
 from jdsim.linalg.regression import Regression, residual, subtract_mean
-from jdsim.measures.cosine import CosineMeasure, Normed, normed
+from jdsim.linalg.rounding import scrambled
+from jdsim.measures.cosine import CosineMeasure, normed
 from jdsim.measures.deconfounding import confounder_of
 from jdsim.measures.rdm import (
     Distance,
@@ -72,10 +73,7 @@ def _same(a: Present, b: Present) -> Flag:
 
 def _checksum(present: Bool[Array, "i j"]) -> Array:
     """Equal for equal patterns, so that a table need not compare them pair by pair."""
-    mixed = jnp.arange(1, present.size + 1, dtype=jnp.uint32).reshape(present.shape)
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
-    return jnp.where(present, 0, mixed ^ (mixed >> 16)).sum(dtype=jnp.uint32)
+    return jnp.where(present, 0, scrambled(present.shape)).sum(dtype=jnp.uint32)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -84,9 +82,6 @@ class _DistanceMeasure(CosineMeasure):
     correlation: Correlation = "spearman"
     ranking: Ranking = cost_option("auto")
     features: Distance | None = later_option(None)
-
-    symmetric = True
-    score_range = -1.0, 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,20 +136,6 @@ class _DistanceMeasure(CosineMeasure):
     @property
     def _ranks_last(self) -> bool:
         return self.correlation in ("spearman", "rho_a")
-
-    def score(self, a: Normed, b: Normed) -> Float[Array, ""]:
-        score = super().score(a, b)
-        return score if a.pattern is None else jnp.where(a.pattern == b.pattern, score, jnp.nan)
-
-    def score_table(
-        self, a: Normed, b: Normed, wanted: Bool[Array, "M N"], is_full: bool
-    ) -> Float[Array, "M N"]:
-        table = super().score_table(a, b, wanted, is_full)
-        return (
-            table
-            if a.pattern is None
-            else jnp.where(a.pattern[:, None] == b.pattern, table, jnp.nan)
-        )
 
     def score_pooled(
         self, values: list[Normed], pools: Float[Array, "k m m"]

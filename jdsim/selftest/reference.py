@@ -90,6 +90,15 @@ def cka(x: Values, y: Values, *, debiased: bool = False, **kernel: Any) -> float
     return alignment(gram(x, **kernel), gram(y, **kernel), debiased)
 
 
+def narrow_cka(xs: list[Values], ys: list[Values]) -> Values:
+    """A table of linear CKA from the features' products, for rows too many for a Gram."""
+    left, right = ([rows(x) - rows(x).mean(0) for x in side] for side in (xs, ys))
+    down, across = ([np.linalg.norm(x.T @ x) for x in side] for side in (left, right))
+    return np.array([[np.sum((x.T @ y) ** 2) for y in right] for x in left]) / np.outer(
+        down, across
+    )
+
+
 def dcka(
     x: Values,
     y: Values,

@@ -2,19 +2,23 @@
 
 import dataclasses
 import importlib.metadata
+import itertools
 import platform
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
+from jdsim.core import engine, steps
 from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
 from jdsim.core.version import __version__
+from jdsim.linalg.inner_table import Order, cheaper_order, multiply_adds
+from jdsim.linalg.products import matmul
 from jdsim.measures.cca import CCA
 from jdsim.measures.cka import CKA
 from jdsim.measures.dcka import DCKA
@@ -36,9 +40,13 @@ ROUTES = "lowrank", "eigh", "polynomial"
 _NARROW, _WIDE, _ITERATED = (120, 20, 8), (60, 90, 70), (640, 32, 700)
 _SMALL_TIMED = [(600, 64, 128)]
 _TIMED = [(1000, 512, 3072), (3000, 768, 768), (3000, 4096, 3072), (10_000, 512, 3072)]
+# Layers on each side, rows and features.
+_SMALL_TABLES = [(8, 600, 64)]
+_TABLES = [(4, 20_000, 512), (32, 4000, 512)]
+_TABLE_BOUNDS = {"exact": 1e-5, "fast": 1e-3}
 _GRADIENT_BOUND = 1e-3
 # No further timing starts after this, so that a slow device still ends in good time.
-_SECONDS = 360
+_SECONDS = 240
 _CALLS = 3
 
 
@@ -129,7 +137,7 @@ def _print_timings(sizes: list[Size], deadline: float) -> bool:
     """Large sizes have no float64 value, but their routes must agree with each other."""
     measures = {"CKA": CKA(), "auto": DCKA()}
     measures |= {route: dataclasses.replace(DCKA(), method=route) for route in ROUTES}  # type: ignore[arg-type]
-    print("\nMilliseconds a pair, warm, and seconds for the first call.\n")
+    print("\nSingle pairs: milliseconds when warm, and seconds for the first call.\n")
     print(f"| size | {' | '.join(measures)} | |")
     print("|" + " --- |" * (len(measures) + 2))
     passed = True
@@ -157,13 +165,51 @@ def _print_timings(sizes: list[Size], deadline: float) -> bool:
     return passed
 
 
-def _timed(call: Callable[[], Any]) -> tuple[float, float, float]:
+def _print_tables(sizes: list[Size]) -> bool:
+    """Both orders of summation in both precisions, beside a plain float32 product."""
+    print("\nTables of CKA. Sizes here are layers on each side / rows / features.\n")
+    print("| size | order | precision | error | ms | GFLOP/s | of a plain product | |")
+    print("|" + " --- |" * 8)
+    passed = True
+    for size in sizes:
+        count, n, p = size
+        x, y, _ = _made_up(n, p, 64)
+        scales = np.random.default_rng(0).uniform(0.5, 2, (count, p)).astype(np.float32)
+        exact = [steps.prepare_stack(CKA(), [a * s for s in scales], None, None) for a in (x, y)]
+        stacks = {"exact": exact, "fast": [engine.rounded(stack)[0] for stack in exact]}
+        # The first and the last layer of each side stand for all.
+        corners = np.ix_([0, -1], [0, -1])
+        wanted = reference.narrow_cka(*([a * s for s in scales[[0, -1]]] for a in (x, y)))
+        square = jax.device_put(np.ones((min(n, 4096),) * 2, np.float32))
+        plain = 2 * len(square) ** 3 / _timed(partial(jax.jit(matmul), square, square))[2]
+        left, right = ([stack.value.form] for stack in exact)
+        for order, precision in itertools.product(get_args(Order), _TABLE_BOUNDS):
+            name = order + ", the choice" * (order == cheaper_order(left, right))
+            program = jax.jit(partial(engine.table, CKA(), order=order))
+            try:
+                scores, _, seconds = _timed(partial(program, *([s] for s in stacks[precision])))
+                error = np.abs(np.asarray(scores)[corners] - wanted).max()
+                rate, is_right = (
+                    2 * multiply_adds(left, right)[order] / seconds,
+                    error <= _TABLE_BOUNDS[precision],
+                )
+                cells = f"{error:.0e} | {1000 * seconds:,.1f} | {rate / 1e9:,.0f} | "
+                cells += f"{rate / plain:.0%} | {'ok' if is_right else '**WRONG**'}"
+            except Exception as failure:
+                is_right, cells = False, f"| | | | **FAILED**: {_brief(failure)}"
+            print(f"| {_label(size)} | {name} | {precision} | {cells} |", flush=True)
+            passed &= bool(is_right)
+    return passed
+
+
+def _timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
+    """The result, and the seconds of the first call and of the quickest later one."""
     seconds: list[float] = []
     while len(seconds) <= _CALLS and (len(seconds) < 2 or sum(seconds[1:]) < 1):
         start = time.perf_counter()
-        score = float(call())
+        result = jax.block_until_ready(call())
         seconds.append(time.perf_counter() - start)
-    return score, seconds[0], min(seconds[1:])
+    return result, seconds[0], min(seconds[1:])
 
 
 def _label(size: Size) -> str:
@@ -183,6 +229,7 @@ def run(*, small: bool) -> bool:
         "/ features / input features.\n"
     )
     passed = _print_checks()
+    passed &= _print_tables(_SMALL_TABLES if small else _TABLES)
     passed &= _print_timings(_SMALL_TIMED if small else _TIMED, start + _SECONDS)
     verdict = "All values are right" if passed else "SOME VALUES ARE WRONG"
     print(f"\n{verdict}. That took {time.monotonic() - start:.0f} s.")

@@ -13,6 +13,7 @@ from jdsim.core.arguments import Data
 from jdsim.core.confounders import once_each
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
+from jdsim.linalg.devices import on_own_device
 from jdsim.stats.records import describe
 
 
@@ -35,6 +36,7 @@ class NoiseCeiling:
         return iter((self.lower, self.upper))
 
 
+@on_own_device
 def noise_ceiling(subjects: Data, inputs: Data = None, *, measure: Measure) -> NoiseCeiling:
     """Bounds on the mean score that the true model would reach over subjects (Nili et al. 2014).
 

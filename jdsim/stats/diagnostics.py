@@ -18,6 +18,7 @@ from jdsim.core.data_kinds import LinearFeatures
 from jdsim.core.measure import Measure
 from jdsim.linalg.centering import double_center, u_center, u_centered_rows
 from jdsim.linalg.decompose import eigh
+from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.distances import unfold_triangle
 from jdsim.linalg.forms import Dense, Factor, Form, densify, inner, squared_norm, trace
 from jdsim.linalg.guards import above_noise, divide_or_zero
@@ -86,6 +87,7 @@ class Diagnosis:
         return describe(self)
 
 
+@on_own_device
 def diagnose(
     x: Data, inputs: Data, *, measure: Measure = DCKA(), memory: float | str | None = None
 ) -> Diagnosis:

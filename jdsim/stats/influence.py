@@ -12,10 +12,12 @@ from jdsim.core.arguments import Data, as_matrix
 from jdsim.core.confounders import members_of
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.normalize import unit_centered
 from jdsim.measures.dcka import DCKA
 
 
+@on_own_device
 def influence(
     x: Data, y: Data, inputs: Data = None, inputs_y: Data = None, *, measure: Measure = DCKA()
 ) -> Float[Array, " n"]:

@@ -17,6 +17,7 @@ from jdsim.core.confounders import map_members
 from jdsim.core.draws import as_key, check_halvable, check_raw, check_resamples, half_sample
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
+from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.stacks import map_stack
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.influence import score_and_influence
@@ -53,6 +54,7 @@ class Interval:
     __repr__ = describe
 
 
+@on_own_device
 def interval(
     x: Data,
     y: Data,

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from jdsim.core import checks
 from jdsim.core.arguments import Checked, Data, width, working_dtype
 from jdsim.core.checks import Operand
@@ -14,6 +12,7 @@ from jdsim.core.confounders import map_named
 from jdsim.core.costs import parse_memory
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.linalg.devices import current_device
 from jdsim.linalg.stacks import BATCH_ELEMENTS
 from jdsim.sweeps.plan import Plan
 
@@ -35,7 +34,7 @@ class Loader:
         if mask is not None:
             raise ValueError("the inputs were prepared with a mask. Select the rows first.")
         self.n = len(self.operands[0].data)
-        self._plan = Plan(measure, parse_memory(memory, jax.local_devices()[:1]))
+        self._plan = Plan(measure, parse_memory(memory, [current_device()]))
         self.limit = min(self._plan.memory, measure.max_bytes)
         self._itemsize = max(working_dtype(operand.data).itemsize for operand in self.operands)
         self._widths = [(width(operand.data), width(operand.inputs)) for operand in self.operands]

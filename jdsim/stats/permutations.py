@@ -6,15 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jdsim.core import steps
+from jdsim.core import engine, steps
 from jdsim.core.arguments import Data
 from jdsim.core.draws import as_key, check_draws
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
+from jdsim.core.prepared import Prepared
+from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.guards import eps
-from jdsim.linalg.stacks import map_stack
+from jdsim.linalg.stacks import batch_size
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.levels import draws_needed
 from jdsim.stats.loading import Loader
@@ -44,6 +46,7 @@ class PermutationTest:
     __repr__ = describe
 
 
+@on_own_device
 def permutation_test(
     x: Data,
     y: Data,
@@ -112,16 +115,24 @@ def _test(
     a, b = steps.prepare(measure, x, shared, None), steps.prepare(measure, y, own, None)
     permuter = measure.permuter(b.value, b.rows)
 
-    def score(index: Array) -> Float[Array, ""]:
+    def shuffled(index: Array) -> Prepared:
         own_key = jax.random.fold_in(key, index)
         order = groups.permutation(own_key) if groups else jax.random.permutation(own_key, b.rows)
         if permuter:
-            return steps.compare(measure, a, replace(b, value=permuter(order)))
-        shuffled = measure.data_kind.take_rows(y, order)
-        return steps.compare(measure, a, steps.prepare(measure, shuffled, own, None))
+            return replace(b, value=permuter(order))
+        return steps.prepare(measure, measure.data_kind.take_rows(y, order), own, None)
+
+    def score(indices: Int[Array, " batch"]) -> Float[Array, " batch"]:
+        # Loops and products run faster without `vmap`, so a batch of one does without.
+        is_single = len(indices) == 1
+        stack = (
+            engine.stack_of_one(shuffled(indices[0])) if is_single else jax.vmap(shuffled)(indices)
+        )
+        return engine.table(measure, [engine.stack_of_one(a)], [stack])[0]
 
     value = steps.compare(measure, a, b)
-    samples = map_stack(score, jnp.arange(resamples), elements)
+    batches = jnp.arange(resamples).reshape(-1, batch_size(resamples, elements))
+    samples = jax.lax.map(score, batches).ravel()
     # An order whose score is undefined counts against the result.
     lower = samples < value - _TIE_ROUNDINGS * eps(value) * jnp.abs(value)
     pvalue = (1 + (~lower).sum(dtype=value.dtype)) / (1 + resamples)

@@ -22,6 +22,7 @@ from jdsim.core.checks import check_measure
 from jdsim.core.costs import parse_memory
 from jdsim.core.draws import as_key
 from jdsim.core.measure import Measure
+from jdsim.linalg.devices import current_device
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.loading import MAX_CHUNK_BYTES
 from jdsim.sweeps.sweep import sweep
@@ -113,7 +114,7 @@ def random_network_scores(
         )
     confounder = _confounder(measure, inputs)
     confounder_y = confounder if inputs_y is None else _confounder(measure, inputs_y)
-    budget = parse_memory(memory, jax.local_devices()[:1])
+    budget = parse_memory(memory, [current_device()])
     copies = Copies(model, args, randomize, options)
     if model_y is None:
         xs = ys = _captures(copies, key, range(2 * pairs), budget)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jdsim.core.checks import check_measure
+from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
 from jdsim.core.options import options
 from jdsim.storage.grid import Grid, Label
@@ -26,6 +27,7 @@ def load_store(
     measure: Measure | None = None,
     n: int | None = None,
     dims: tuple[str, ...] | None = None,
+    precision: Precision | None = None,
     sweep: int | None = None,
 ) -> xarray.DataArray:
     """All the scores in a sweep's store, labelled as `sweep` labels them. It needs no activations.
@@ -36,7 +38,7 @@ def load_store(
     sweep that each is from, or is -1 where none asked for it.
 
     Args:
-        measure, n, dims: Which sweeps to join, where the store's differ in one of these.
+        measure, n, dims, precision: Which sweeps to join, where the store's differ in one of these.
         sweep: Only this one of them, counted from 0, or from the end if negative.
 
     >>> x = jax.random.normal(jax.random.key(0), (50, 4))
@@ -46,7 +48,7 @@ def load_store(
     [100, 200]
     """
     store = Store(folder)
-    chosen = _choose(store, measure, n, dims)
+    chosen = _choose(store, measure, n, dims, precision)
     if sweep is not None:
         if not -len(chosen) <= sweep < len(chosen):
             raise ValueError(
@@ -71,7 +73,11 @@ def load_store(
 
 
 def _choose(
-    store: Store, measure: Measure | None, n: int | None, dims: tuple[str, ...] | None
+    store: Store,
+    measure: Measure | None,
+    n: int | None,
+    dims: tuple[str, ...] | None,
+    precision: Precision | None,
 ) -> list[Record]:
     if measure is not None:
         check_measure(measure)
@@ -79,16 +85,21 @@ def _choose(
     if not sweeps:
         raise FileNotFoundError(f"{store.folder} holds no sweep. Make one with sweep(store=...).")
 
-    def kind(record: Record) -> tuple[str, int, tuple[str, ...]]:
+    def kind(record: Record) -> tuple[str, int, tuple[str, ...], str]:
+        own = record.get("precision", "exact")
         attrs = {k: v for k, v in record["attrs"].items() if k not in ("n", "jdsim_version")}
-        return json.dumps(attrs), record["attrs"]["n"], tuple(_join([record])[0].coordinates())
+        if own == "fast" and attrs.get("precision") == own:
+            del attrs["precision"]
+        return json.dumps(attrs), record["attrs"]["n"], tuple(_join([record])[0].coordinates()), own
 
-    asked = measure and json.dumps(options(measure)), n, dims and tuple(dims)
+    asked = measure and json.dumps(options(measure)), n, dims and tuple(dims), precision
     chosen = [r for r in sweeps if all(a in (None, b) for a, b in zip(asked, kind(r), strict=True))]
     if len(set(map(kind, chosen))) != 1:
-        held = "; ".join("{}, n={}, dims={}".format(*k) for k in dict.fromkeys(map(kind, sweeps)))
+        kinds = dict.fromkeys(map(kind, sweeps))
+        held = "; ".join("{}, n={}, dims={}, precision={!r}".format(*k) for k in kinds)
         raise ValueError(
-            f"{store.folder} holds these sweeps: {held}. Choose one with measure=, n= or dims=."
+            f"{store.folder} holds these sweeps: {held}. Choose one with measure=, n=, dims= or "
+            "precision=."
         )
     return chosen
 

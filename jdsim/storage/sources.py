@@ -1,8 +1,11 @@
 """Arrays that are read only when they are needed."""
 
 import hashlib
+import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -27,6 +30,10 @@ class Source:
     is_opaque: bool = False
     # The sources of the members, if the value is `Confounders`.
     members: tuple["Source", ...] = ()
+    # Equal for sources of the same array.
+    origin: Hashable = field(default_factory=object)
+    # Whether the caller holds the value, so that it cannot change while a sweep runs.
+    is_in_memory: bool = False
 
 
 class Archive(Mapping[Hashable, Data]):
@@ -51,7 +58,7 @@ def stand_in(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def in_memory(name: str, value: Data) -> Source:
-    return Source(name, lambda: value, value)
+    return Source(name, lambda: value, value, origin=id(value), is_in_memory=True)
 
 
 def together(name: str, members: Sequence[Source]) -> Source:
@@ -59,14 +66,28 @@ def together(name: str, members: Sequence[Source]) -> Source:
     is_opaque = any(member.is_opaque for member in members)
     preview = None if is_opaque else Confounders(*(member.preview for member in members))
     flat = tuple(one for member in members for one in member.members or [member])
-    return Source(name, lambda: Confounders(*(m.read() for m in flat)), preview, is_opaque, flat)
+    origin, is_in_memory = tuple(m.origin for m in flat), all(m.is_in_memory for m in flat)
+
+    def read() -> Confounders:
+        return Confounders(*(member.read() for member in flat))
+
+    return Source(name, read, preview, is_opaque, flat, origin, is_in_memory)
 
 
-def handle(source: Source) -> Any:
-    """What stands for the value in memory, so that `identity` can tell a shared confounder."""
-    if source.members:
-        return Confounders(*map(handle, source.members))
-    return source if source.is_opaque else source.preview
+def to_disk(tree: Any, folder: Path) -> Callable[[], Any]:
+    """Write a pytree's arrays to a folder. The function gives them back, on their own devices."""
+
+    def write(array: Any) -> Callable[[], Any]:
+        if isinstance(array, jax.Array):
+            shards = [(write(np.asarray(s.data)), s.device) for s in array.addressable_shards]
+            join = partial(jax.make_array_from_single_device_arrays, array.shape, array.sharding)
+            return lambda: join([jax.device_put(read(), device) for read, device in shards])
+        # Raw bytes, since `.npy` has no bfloat16. Each read maps them anew, so no file stays open.
+        array.tofile(path := folder / uuid.uuid4().hex)
+        return partial(np.memmap, path, array.dtype, "r", shape=array.shape)
+
+    readers = jax.tree.map(write, tree)
+    return lambda: jax.tree.map(lambda read: read(), readers)
 
 
 def npz_preview(file: np.lib.npyio.NpzFile, key: Hashable) -> np.ndarray:
@@ -96,13 +117,14 @@ class Reader:
         if isinstance(mapping, dict) and type(mapping).__getitem__ is dict.__getitem__:
             return in_memory(name, mapping[key])
 
+        place = id(mapping), key
+
         def read() -> Data:
-            place = id(mapping), key
             return self._peeked.pop(place) if place in self._peeked else mapping[key]
 
         if isinstance(mapping, np.lib.npyio.NpzFile):
-            return Source(name, read, npz_preview(mapping, key))
-        return Source(name, read, is_opaque=True)
+            return Source(name, read, npz_preview(mapping, key), origin=place)
+        return Source(name, read, is_opaque=True, origin=place)
 
     def is_nested(self, mapping: Mapping, children: dict[Hashable, Source]) -> bool:
         key, first = next(iter(children.items()))
@@ -142,9 +164,8 @@ class Reader:
                 self._model = model, model.read()
             return self._model[1][key]
 
-        if child.is_opaque:
-            return Source(child.name, read, is_opaque=True)
-        return Source(child.name, read, _shape_only(child.preview, child.name))
+        preview = None if child.is_opaque else _shape_only(child.preview, child.name)
+        return Source(child.name, read, preview, child.is_opaque, origin=(model.origin, key))
 
 
 def _shape_only(value: Data, name: str) -> np.ndarray:

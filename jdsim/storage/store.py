@@ -77,6 +77,7 @@ class Store:
         attrs: dict,
         dtype: str,
         confounders: list[str],
+        precision: str,
     ) -> None:
         sides = {
             name: [[_plain(label), key] for label, key in zip(labels, keys, strict=True)]
@@ -85,14 +86,21 @@ class Store:
         match = list(map(_plain, grid.match)) if isinstance(grid.match, tuple) else grid.match
         # Never earlier than a record that is already there, whatever the clocks say.
         order = max([time.time_ns() // 1000, *(r["order"] + 1 for r in self.records("sweeps"))])
-        record = {"order": order, "attrs": attrs, "dtype": dtype, "match": match}
+        record = {
+            "order": order,
+            "attrs": attrs,
+            "dtype": dtype,
+            "match": match,
+            "precision": precision,
+        }
         record["inputs"] = hashlib.sha256(" ".join(confounders).encode()).hexdigest()
         self.write("sweeps", record | sides)
 
 
-def key_for(measure: Measure, dtype: np.dtype, *digests: str) -> str:
+def key_for(measure: Measure, precision: str, dtype: np.dtype, *digests: str) -> str:
     """The name of a prepared representation, from all that decides its scores."""
-    text = json.dumps([options(measure), dtype.name, *digests], sort_keys=True)
+    marks = [] if precision == "exact" else [precision]
+    text = json.dumps([options(measure), dtype.name, *digests, *marks], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jdsim.core import steps
+from jdsim.core import engine, steps
 from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
@@ -135,4 +135,8 @@ def _compare(
         return jnp.vstack([half, -half])
 
     carried = b.prepared.value._replace(form=jax.tree.map(carry, b.prepared.value.form))
-    return steps.compare(measure, a.prepared, dataclasses.replace(b.prepared, value=carried))
+    # Each pair has rows of its own, and so is a table of one cell.
+    left, right = map(
+        engine.stack_of_one, (a.prepared, dataclasses.replace(b.prepared, value=carried))
+    )
+    return engine.table(measure, [left], [right])[0, 0]

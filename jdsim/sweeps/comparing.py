@@ -1,117 +1,102 @@
-"""Cover the missing cells with tiles, and compare the prepared values along their edges."""
+"""Cover the missing cells with blocks, and hand the values along their edges to the engine."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
-import jax
-
 from jdsim.core.prepared import Prepared
-from jdsim.linalg.forms import Factor
-from jdsim.storage.table import Table, record, without_side
+from jdsim.storage.prepared_files import Outline
+from jdsim.storage.table import Table, as_y, record
 from jdsim.sweeps.placement import Placement
-from jdsim.sweeps.shelf import Outline, Shelf
+from jdsim.sweeps.shelf import Shelf
 
 _PADDING = ""
 
 
-class Item(NamedTuple):
+class Value(NamedTuple):
     """A prepared value that some missing cell needs."""
 
     key: str
     outline: Outline
     # The number of the host that holds it.
     holder: int
-    # Only items of one group share an edge.
+    # Only values of one group share an edge.
     group: Hashable
 
 
-class Edge(NamedTuple):
-    """The values down or across one tile. Every device holds `size` of them, padding included."""
+class Stack(NamedTuple):
+    """Values of one shape. Each device of the mesh holds up to `size` of them, and then zeros."""
 
-    keys: list[str]
-    # The keys that this host holds.
-    own: list[str]
-    template: Prepared
+    keys_by_device: list[list[str]]
+    outline: Outline
     size: int
 
 
-def edges(
-    items: list[Item], opposite: list[Item], placement: Placement, shelf: Shelf
-) -> list[Edge]:
-    """Values stack only if their shapes agree, so each edge has those of one template."""
-    templates = _templates(items, opposite, placement, shelf)
-    groups: dict[tuple[Hashable, Hashable], list[dict[str, None]]] = defaultdict(
-        lambda: [{} for _ in range(placement.holders)]
-    )
-    distinct: dict[Hashable, Prepared] = {}
-    for item, template in zip(items, templates, strict=True):
-        distinct[_shapes(template)] = template
-        groups[_shapes(template), item.group][item.holder][item.key] = None
+# The values down or across one block.
+Edge = list[Stack]
+
+
+def edges(values: Iterable[Value], placement: Placement) -> list[Edge]:
+    alike: dict[Hashable, dict[str, list[Value]]] = defaultdict(lambda: defaultdict(list))
+    for value in values:
+        alike[value.group][value.outline.shapes].append(value)
 
     found = []
-    for (shapes, _), by_holder in groups.items():
-        longest = max(map(len, by_holder))
-        size = placement.plan.tile(longest, placement.devices, distinct[shapes])
-        step = size * placement.devices
-        for start in range(0, longest, step):
-            chunks = [list(held)[start : start + step] for held in by_holder]
-            keys = [key for chunk in chunks for key in chunk + [_PADDING] * (step - len(chunk))]
-            found.append(Edge(keys, chunks[placement.holder], distinct[shapes], size))
+    for by_shape in alike.values():
+        stacks = [s for shapes in sorted(by_shape) for s in _stacks(by_shape[shapes], placement)]
+        # Dealt out in turn, the stacks give edges of the same shapes, which share their program.
+        for count in itertools.count(1):
+            dealt = [stacks[start::count] for start in range(count)]
+            if all(len(edge) == 1 or _fits(edge, placement) for edge in dealt):
+                break
+        found += dealt
     return found
 
 
-def _shapes(template: Prepared) -> Hashable:
-    leaves, structure = jax.tree.flatten(template)
-    return structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+def _fits(edge: Edge, placement: Placement) -> bool:
+    nbytes = sum(stack.size * stack.outline.nbytes for stack in edge)
+    return placement.plan.fits_an_edge(sum(stack.size for stack in edge), nbytes)
 
 
-def _factor_width(template: Prepared) -> int:
-    """0 for a value that is no factor."""
-    parts = jax.tree.leaves(template, is_leaf=lambda part: isinstance(part, Factor))
-    return next((part.left.shape[1] for part in parts if isinstance(part, Factor)), 0)
+def _stacks(values: list[Value], placement: Placement) -> Iterator[Stack]:
+    """They are cut as the shelf cuts them, so that it has most of them ready."""
+    outline, devices = values[0].outline, placement.devices
+    held = [[v.key for v in values if v.holder == holder] for holder in range(placement.holders)]
+    step = placement.plan.stack_size(outline.nbytes) * devices
+    for start in range(0, max(map(len, held)), step):
+        parts = [keys[start : start + step] for keys in held]
+        by_device = [keys[device::devices] for keys in parts for device in range(devices)]
+        yield Stack(by_device, outline, math.ceil(max(map(len, parts)) / devices))
 
 
-def _templates(
-    items: list[Item], opposite: list[Item], placement: Placement, shelf: Shelf
-) -> list[Prepared]:
-    """Each item's own template, or a wider one where padding costs less than another program."""
-    templates = [shelf.template(item.outline) for item in items]
-    widths = list(map(_factor_width, templates))
-    columns = Counter[int]()
-    for width in (_factor_width(shelf.template(item.outline)) for item in opposite):
-        columns[width] += width or templates[0].rows
-    wider: dict[Hashable, tuple[int, Prepared]] = {}
-    chosen = {}
-    for i in sorted((i for i, width in enumerate(widths) if width), key=lambda i: -widths[i]):
-        own = _shapes(templates[i])
-        if own not in chosen:
-            leaves, structure = jax.tree.flatten(templates[i])
-            kind = structure, leaves[0].dtype
-            width, _ = wider.setdefault(kind, (widths[i], templates[i]))
-            added = (width - widths[i]) * widths.count(widths[i])
-            if not placement.plan.worth_widening(templates[i].rows, added, [*columns.values()]):
-                wider[kind] = widths[i], templates[i]
-            chosen[own] = wider[kind][1]
-    return [chosen.get(_shapes(template), template) for template in templates]
+def _keys(edge: Edge) -> list[str]:
+    """In the order of the engine's rows: device by device."""
+    padded = ([k + [_PADDING] * (s.size - len(k)) for k in s.keys_by_device] for s in edge)
+    return [key for on_device in zip(*padded, strict=True) for keys in on_device for key in keys]
 
 
-def compare_tiles(
+def compare_blocks(
     left: list[Edge], right: list[Edge], table: Table, placement: Placement, shelf: Shelf
 ) -> Iterator[dict[str, Any]]:
-    """Records of the missing scores, a tile at a time. The caller puts each in the table."""
+    """Records of the missing scores, a block at a time. The caller puts each in the table."""
 
-    def load(edge: Edge) -> Prepared:
-        values = placement.hosts.own(lambda: [shelf.get(without_side(key)) for key in edge.own])
-        return placement.stack(values, edge.template, edge.size)
+    def load(stack: Stack) -> Prepared:
+        own = stack.keys_by_device[placement.holder * placement.devices :][: placement.devices]
+        parts = [shelf.stack(keys, d, stack.outline, stack.size) for d, keys in enumerate(own)]
+        return placement.join(parts)
 
+    def load_edge(edge: Edge) -> list[Prepared]:
+        return placement.hosts.own(lambda: list(map(load, edge)))
+
+    symmetric = placement.plan.measure.symmetric
+    columns = [[as_y(key, symmetric=symmetric) for key in _keys(edge)] for edge in right]
     for a in left:
-        held = None
-        for b in right:
-            missing = table.missing(a.keys, b.keys)
-            if not missing.any():
-                continue
-            held = load(a) if held is None else held
-            is_same = a.keys == list(map(without_side, b.keys))
-            scores = placement.compare(held, held if is_same else load(b), missing)
-            yield record(a.keys, b.keys, scores, missing, table.undefined)
+        x, held = _keys(a), None
+        for b, y in zip(right, columns, strict=True):
+            missing = table.missing(x, y)
+            if missing.any():
+                held = held or load_edge(a)
+                scores = placement.compare(held, None if a == b else load_edge(b), missing)
+                yield record(x, y, scores, missing, table.undefined)

@@ -1,5 +1,6 @@
 """From the user's mappings to a flat list of representations, each with its confounder."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -106,6 +107,11 @@ def _confounders(
         return {label: together(source.name, [one[label] for one in each]) for label in needed}
     if not needed[0] or not isinstance(value, Mapping | Sequence):
         return dict.fromkeys(needed, source)
+    if isinstance(value, Mapping) and len(needed[0]) == 2 and _is_by_layer(source, side, needed):
+        # All models are then like one.
+        layers = [label[1:] for label in needed]
+        by_layer = _confounders(reader, source, f"{side}[...]", layers, layers, ())
+        return {label: by_layer[label[1:]] for label in needed}
     groups = given, needed, listed_for
     names, wanted, owners = (list(dict.fromkeys(a[0] for a in labels if a)) for labels in groups)
     named = checks.by_name(value, source.name, side, names, wanted, owners)
@@ -120,3 +126,18 @@ def _confounders(
         inside = _confounders(reader, child, f"{side}[{name!r}]", *below)
         found |= {(name, *label): confounder for label, confounder in inside.items()}
     return found
+
+
+def _is_by_layer(inputs: Source, side: str, labels: Sequence[Label]) -> bool:
+    """Whether the keys of a mapping of confounders name the layers of a nested side."""
+    keys, (models, layers) = set(inputs.preview), map(set, zip(*labels, strict=True))
+    if not models <= keys:
+        return layers <= keys or not (models & keys or layers.isdisjoint(keys))
+    values = inputs.preview.values() if isinstance(inputs.preview, dict) else []
+    if layers <= keys and not any(isinstance(value, Mapping) for value in values):
+        warnings.warn(
+            f"the keys of {inputs.name} could name either the models or the layers of {side}, and "
+            "are taken for the models. To be plain, pass {model: {layer: array}}.",
+            stacklevel=2,
+        )
+    return False

@@ -1,6 +1,5 @@
 """A sweep's entries on half of their rows, with each of the user's arrays made only once."""
 
-import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -9,19 +8,17 @@ import numpy as np
 from jaxtyping import Int
 
 from jdsim.core.arguments import Checked, Data
-from jdsim.core.confounders import once_each
 from jdsim.core.draws import check_halvable, check_raw
 from jdsim.core.measure import Measure
 from jdsim.core.row_labels import RowLabels
-from jdsim.storage.sources import Source, handle, stand_in, together
+from jdsim.storage.sources import Source, stand_in, to_disk, together
 from jdsim.sweeps.entries import Entry, Request
 
 
 def rereadable(request: Request, measure: Measure, folder: Path) -> Request:
     """The same entries, checked for halving. Those not in memory wait in `folder` once read."""
     labels = RowLabels()
-    paths = (folder / f"entry-{number}" for number in itertools.count())
-    return _with_sources(request, lambda source: _rereadable(source, measure, labels, next(paths)))
+    return _with_sources(request, lambda source: _rereadable(source, measure, labels, folder))
 
 
 def on_rows(request: Request, measure: Measure, rows: Int[np.ndarray, " half"]) -> Request:
@@ -35,12 +32,12 @@ def on_rows(request: Request, measure: Measure, rows: Int[np.ndarray, " half"]) 
             return replace(source, read=read)
         like = measure.data_kind.accept(source.preview, source.name)
         others = rows.shape if measure.data_kind.is_square else like.shape[1:]
-        return Source(source.name, read, stand_in((len(rows), *others), like.dtype))
+        return replace(source, read=read, preview=stand_in((len(rows), *others), like.dtype))
 
     return _with_sources(request, restrict)
 
 
-def _rereadable(source: Source, measure: Measure, labels: RowLabels, path: Path) -> Source:
+def _rereadable(source: Source, measure: Measure, labels: RowLabels, folder: Path) -> Source:
     def check(value: Data) -> Checked:
         check_raw(source.name, value)
         labels.check(value, source.name)
@@ -59,7 +56,7 @@ def _rereadable(source: Source, measure: Measure, labels: RowLabels, path: Path)
         if value is source.preview or isinstance(value, np.memmap):
             reread = source.read
         else:
-            reread = _write(np.asarray(array), path)
+            reread = to_disk(np.asarray(array), folder)
         return array
 
     if not source.is_opaque:
@@ -67,20 +64,14 @@ def _rereadable(source: Source, measure: Measure, labels: RowLabels, path: Path)
     return replace(source, read=read)
 
 
-def _write(array: np.ndarray, path: Path) -> Callable[[], np.ndarray]:
-    """Raw bytes, since `.npy` has no bfloat16. Each read maps them anew, so no file stays open."""
-    array.tofile(path)
-    dtype, shape = array.dtype, array.shape
-    return lambda: np.memmap(path, dtype, "r", shape=shape)
-
-
 def _with_sources(request: Request, change: Callable[[Source], Source]) -> Request:
     """Entries that shared a confounder still share it, and so do `Confounders` their members."""
-    singles = [one for entry in request.entries for one in entry.inputs.members or [entry.inputs]]
-    changed = iter(once_each(lambda s: s if handle(s) is None else change(s), singles, handle))
+    singles = (one for entry in request.entries for one in entry.inputs.members or [entry.inputs])
+    distinct = {one.origin: one for one in singles if one.is_opaque or one.preview is not None}
+    changed = {origin: change(one) for origin, one in distinct.items()}
 
     def confounder(old: Source) -> Source:
-        new = [next(changed) for _ in old.members or [old]]
+        new = [changed.get(one.origin, one) for one in old.members or [old]]
         return together(old.name, new) if old.members else new[0]
 
     entries = [Entry(e.label, change(e.data), confounder(e.inputs)) for e in request.entries]

@@ -1,89 +1,77 @@
-"""The compiled programs of a sweep: the core's prepare and compare, laid over a mesh."""
+"""The compiled programs of a sweep: the core's steps and its table engine, laid over a mesh."""
 
 from functools import partial
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Bool, Float
 
-from jdsim.core import steps
+from jdsim.core import engine, steps
 from jdsim.core.arguments import Checked
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
 from jdsim.linalg.normalize import Mask
-from jdsim.linalg.stacks import vmap_stack
 from jdsim.sweeps.hosts import AXIS
 
+_program = partial(jax.jit, compiler_options=steps.QUICK_COMPILER)
 # The measure and the mesh are static.
-mesh_program = partial(jax.jit, static_argnums=(0, 1), compiler_options=steps.QUICK_COMPILER)
+_mesh_program = partial(_program, static_argnums=(0, 1))
+_shard_map = partial(jax.shard_map, check_vma=False)
+
+concatenate, part, rounded = map(_program, (engine.concatenate, engine.part, engine.rounded))
 
 
-@mesh_program
-def prepare_batch(
+@_mesh_program
+def prepare_each(
     measure: Measure,
     mesh: Mesh | AbstractMesh,
-    xs: Checked,
-    own: Inputs,
+    item: tuple[Checked, Inputs],
     shared: PreparedInputs | None,
 ) -> Prepared:
-    """Each device prepares its part of a stack, with its `own` stacked inputs or `shared` ones."""
+    """Each device prepares one array, with the inputs beside it or else the `shared` ones."""
 
-    def on_device(xs: Checked, own: Inputs, shared: PreparedInputs | None) -> Prepared:
-        def one(item: tuple[Checked, Inputs]) -> Prepared:
-            return steps.prepare(measure, item[0], shared if own is None else item[1], None)
+    def on_device(item: tuple[Checked, Inputs], shared: PreparedInputs | None) -> Prepared:
+        x, own = item if mesh.size == 1 else jax.tree.map(lambda leaf: leaf[0], item)
+        return engine.stack_of_one(steps.prepare(measure, x, shared if own is None else own, None))
 
-        return vmap_stack(one, (xs, own))
-
-    specs = P(AXIS), P(AXIS), P()
-    program = jax.shard_map(
-        on_device, mesh=mesh, in_specs=specs, out_specs=P(AXIS), check_vma=False
+    if mesh.size == 1:
+        return on_device(item, shared)
+    return _shard_map(on_device, mesh=mesh, in_specs=(P(AXIS), P()), out_specs=P(AXIS))(
+        item, shared
     )
-    return program(xs, own, shared)
 
 
-@mesh_program
-def compare_tile(
-    measure: Measure,
-    mesh: Mesh | AbstractMesh,
-    a: Prepared,
-    b: Prepared,
-    wanted: Bool[Array, "M N"],
-) -> Float[Array, "M N"]:
-    """Two sharded stacks compared. `b` goes round the devices, so none ever holds all of it."""
-    size = mesh.size
-    ring = [(device, (device - 1) % size) for device in range(size)]
-
-    def on_device(a: Prepared, b: Prepared, wanted: Bool[Array, "m N"]) -> Float[Array, "M N"]:
-        here = jax.lax.axis_index(AXIS)
-        wanted = wanted.reshape(len(wanted), size, -1)
-
-        def visit(b: Prepared, turn: Array) -> tuple[Prepared, Float[Array, "m n"]]:
-            scores = steps.compare_stacks(measure, a, b, wanted[:, (here + turn) % size])
-            return jax.lax.ppermute(b, AXIS, ring), scores
-
-        _, by_turn = jax.lax.scan(visit, b, jnp.arange(size))
-        rows = jnp.roll(by_turn, here, axis=0).transpose(1, 0, 2).reshape(len(wanted), -1)
-        return jax.lax.all_gather(rows, AXIS, tiled=True)
-
-    if size == 1:
-        return steps.compare_stacks(measure, a, b, wanted)
-    program = jax.shard_map(on_device, mesh=mesh, in_specs=P(AXIS), out_specs=P(), check_vma=False)
-    return program(a, b, wanted)
-
-
-@mesh_program
+@_mesh_program
 def prepare_split(
     measure: Measure, mesh: Mesh | AbstractMesh, x: Checked, inputs: Inputs, mask: Mask
 ) -> Prepared:
     """One representation whose n×n matrices are sharded by rows."""
     return jax.tree.map(
-        lambda leaf: jax.lax.with_sharding_constraint(leaf, by_rows(mesh, leaf.ndim)),
-        steps.prepare(measure, x, inputs, mask),
+        lambda leaf: jax.lax.with_sharding_constraint(leaf, by_rows(mesh, leaf.ndim - 1, None)),
+        engine.stack_of_one(steps.prepare(measure, x, inputs, mask)),
     )
 
 
-def by_rows(mesh: Mesh | AbstractMesh, ndim: int) -> NamedSharding:
+@_mesh_program
+def compare(
+    measure: Measure,
+    mesh: Mesh | AbstractMesh | None,
+    left: list[Prepared],
+    right: list[Prepared] | None,
+    wanted: Bool[Array, "M N"] | None,
+) -> Float[Array, "M N"]:
+    """The engine's table. With a `mesh`, each of its devices holds a part of every stack."""
+
+    def on_device(*arguments: Any) -> Float[Array, "M N"]:
+        return jax.lax.all_gather(engine.table(measure, *arguments, axis=AXIS), AXIS, tiled=True)
+
+    if mesh is None or mesh.size == 1:
+        return engine.table(measure, left, right, wanted)
+    return _shard_map(on_device, mesh=mesh, in_specs=P(AXIS), out_specs=P())(left, right, wanted)
+
+
+def by_rows(mesh: Mesh | AbstractMesh, ndim: int, *leading: None) -> NamedSharding:
     """Rows over the devices for a matrix, and a copy on each for anything smaller."""
-    return NamedSharding(mesh, P(AXIS) if ndim >= 2 else P())
+    return NamedSharding(mesh, P(*leading, AXIS) if ndim >= 2 else P())

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,16 +13,16 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from jdsim.core.arguments import check_same_rows
-from jdsim.core.measure import Measure
+from jdsim.core.costs import Sizes
 from jdsim.core.options import attributes
+from jdsim.storage.prepared_files import Outline
 from jdsim.storage.store import Store
 from jdsim.storage.table import Table, as_y, without_side
-from jdsim.sweeps.comparing import Item, compare_tiles, edges
+from jdsim.sweeps.comparing import Value, compare_blocks, edges
 from jdsim.sweeps.entries import Request
 from jdsim.sweeps.placement import Placement
-from jdsim.sweeps.plan import Sizes
 from jdsim.sweeps.preparing import Inspector, Preparer
-from jdsim.sweeps.shelf import Outline, Shelf
+from jdsim.sweeps.shelf import Shelf
 
 if TYPE_CHECKING:
     import xarray
@@ -50,8 +51,9 @@ class Run:
             folder = self._store.prepared
             if plan.shards > 1:
                 folder /= f"rows-{self._hosts.rank}-of-{self._hosts.count}-on-{plan.shards}"
-        room = plan.waiting_bytes * len(self._hosts.local)
-        self._shelf = Shelf(plan.measure, folder, room, lasting=lasting)
+        self._shelf = Shelf(placement, folder, lasting=lasting)
+        self._records = self._on_store(Store.begin) or []
+        self._scored = {without_side(key) for r in self._records for key in r["x"] + r["y"]}
 
         # Each host takes consecutive entries, which keeps the layers of a model together.
         count = len(request.entries)
@@ -59,49 +61,30 @@ class Run:
         self._own = [i for i, holder in enumerate(self._holders) if holder == placement.holder]
         entries = {index: request.entries[index] for index in self._own}
         self._preparer = Preparer(
-            entries, placement, self._shelf, inspector, by_content=bool(self._store)
+            entries, placement, self._shelf, inspector, scratch, by_content=bool(self._store)
         )
 
-    def finish(self, measure: Measure) -> tuple[xarray.DataArray, list[str]]:
+    def finish(self) -> tuple[xarray.DataArray, list[str]]:
         """The result, and the names of the entries that are undefined."""
-        request = self._request
-        records = self._on_store(Store.begin) or []
-        scored = {without_side(key) for record in records for key in record["x"] + record["y"]}
-        keys, sizes, confounders = self._survey(scored)
+        request, plan = self._request, self._placement.plan
+        keys, sizes, confounders = self._survey()
         x_keys = [keys[i] for i in request.xs]
-        y_keys = [as_y(keys[i], symmetric=measure.symmetric) for i in request.ys]
-        attrs, dtype = (
-            attributes(measure, sizes[0].n),
-            np.result_type(*(s.dtype for s in sizes)).name,
-        )
-        self._on_store(
-            lambda store: store.write_labels(
-                request.grid, x_keys, y_keys, attrs, dtype, confounders
-            )
-        )
+        y_keys = [as_y(keys[i], symmetric=plan.measure.symmetric) for i in request.ys]
+        attrs = attributes(plan.measure, sizes[0].n, plan.precision)
+        dtype = np.result_type(*(s.dtype for s in sizes)).name
+        labels = request.grid, x_keys, y_keys, attrs, dtype, confounders, plan.precision
+        self._on_store(lambda store: store.write_labels(*labels))
 
         table = Table(x_keys, y_keys)
         table.want(request.grid.wanted())
-        for record in records:
+        for record in self._records:
             table.absorb(record)
         missing = table.missing(*(list(dict.fromkeys(side)) for side in (x_keys, y_keys)))
-        held = self._complete(keys, sizes, table.unfinished(), table)
-
-        def items(side: list[int], side_keys: list[str], partners: dict) -> Iterable[Item]:
-            for i, key in zip(side, side_keys, strict=True):
-                # Tiles should hold few cells that are not missing. So matched layers go by name,
-                # and new entries apart from those that a store has scored.
-                name = request.entries[i].label[-1]
-                layer = partners.get(name, name) if request.grid.match else None
-                if keys[i] in held:
-                    yield Item(key, *held[keys[i]], group=(layer, keys[i] in scored))
-
-        down = list(items(request.xs, x_keys, request.grid.partners))
-        across = list(items(request.ys, y_keys, {}))
-        left = edges(down, across, self._placement, self._shelf)
-        right = edges(across, down, self._placement, self._shelf)
+        values = self._complete(keys, sizes, table)
+        sides = ({keys[i] for i in side} for side in (request.xs, request.ys))
+        left, right = (edges((v for v in values if v.key in s), self._placement) for s in sides)
         with self._bar("comparing", "pair", total=int(missing.sum())) as bar:
-            for record in compare_tiles(left, right, table, self._placement, self._shelf):
+            for record in compare_blocks(left, right, table, self._placement, self._shelf):
                 self._on_store(partial(Store.write, kind="scores", record=record))
                 table.absorb(record)
                 bar.update(len(record["cells"]))
@@ -110,53 +93,70 @@ class Run:
         pairs = zip(request.entries, keys, strict=True)
         return result, [entry.data.name for entry, key in pairs if key in table.undefined]
 
-    def _survey(self, scored: set[str]) -> tuple[list[str], list[Sizes], list[str]]:
+    def _group(self, index: int, key: str) -> Hashable:
+        """Equal for entries that meet the same others, so that their blocks waste no cells."""
+        layer = self._request.entries[index].label[-1] if self._request.grid.match else None
+        return index < len(self._request.xs), layer, key in self._scored
+
+    def _visit(self, indices: list[int], is_needed: Callable[[int, str, Sizes], bool]) -> list:
+        """Read those entries, and prepare the ones that are needed."""
+
+        def group_if_needed(index: int, key: str, sizes: Sizes) -> Hashable | None:
+            return self._group(index, key) if is_needed(index, key, sizes) else None
+
+        try:
+            shown = self._bar("preparing", "layer", iterable=indices) if indices else []
+            visits = [(i, *self._preparer.visit(i, partial(group_if_needed, i))) for i in shown]
+            self._preparer.flush()
+        finally:
+            # A store keeps what was under way when an entry could not be read.
+            self._preparer.shelve()
+        return visits
+
+    def _survey(self) -> tuple[list[str], list[Sizes], list[str]]:
         """Read every entry for its key, and prepare those that are sure to be needed."""
         # Hosts that work in step must first agree on what their stores hold.
         in_step = self._store is not None and self._placement.plan.shards > 1
 
-        def work() -> list:
-            found = [
-                (index, *self._preparer.visit(index, lambda key: not in_step and key not in scored))
-                for index in self._bar("preparing", "layer", iterable=self._own)
-            ]
-            self._preparer.flush()
-            return [(*visit, self._preparer.confounders[visit[0]]) for visit in found]
+        def is_new(index: int, key: str, sizes: Sizes) -> bool:
+            return not (in_step or key in self._scored or self._is_shelved(index, key, sizes))
 
-        visits = {
-            i: (key, Sizes(*sizes), z)
-            for host in self._hosts.each(work)
-            for i, key, sizes, z in host
-        }
+        by_host = self._hosts.each(lambda: self._visit(self._own, is_new))
+        visits = {i: (key, Sizes(*sizes), z) for host in by_host for i, key, sizes, z in host}
         keys, sizes, confounders = zip(*(visits[i] for i in range(len(visits))), strict=True)
         check_same_rows(
             {e.data.name: (s.n,) for e, s in zip(self._request.entries, sizes, strict=True)}
         )
         return list(keys), list(sizes), sorted(set(confounders))
 
-    def _complete(
-        self, keys: list[str], sizes: list[Sizes], needed: set[str], table: Table
-    ) -> dict[str, tuple[Outline, int]]:
-        """Put all that is needed on a shelf. Returns each value's outline, and who holds it."""
+    def _is_shelved(self, index: int, key: str, sizes: Sizes) -> bool:
+        return self._shelf.find(key, sizes, self._group(index, key))
+
+    def _complete(self, keys: list[str], sizes: list[Sizes], table: Table) -> list[Value]:
+        """Put all that the missing cells need on a shelf. Returns what all hosts then hold."""
+        needed, shelf = table.unfinished(), self._shelf
         first = {key: index for index, key in reversed(list(enumerate(keys))) if key in needed}
         own = {keys[i]: i for i in self._own if first.get(keys[i]) == i}
         lacking = self._hosts.each(
-            lambda: [k for k, i in own.items() if not self._shelf.find(k, sizes[i])]
+            lambda: [key for key, i in own.items() if not self._is_shelved(i, key, sizes[i])]
         )
-        redo = [own[key] for key in own if any(key in host for host in lacking)]
+
+        def is_unchanged(index: int, key: str, _: Sizes) -> bool:
+            if key != keys[index]:
+                name = self._request.entries[index].data.name
+                raise RuntimeError(f"{name} changed while the sweep ran. Run it again.")
+            return True
 
         def work() -> list:
-            for index in self._bar("preparing", "layer", iterable=redo) if redo else []:
-                self._shelf.discard(keys[index])
-                if self._preparer.visit(index, lambda key: True)[0] != keys[index]:
-                    name = self._request.entries[index].data.name
-                    raise RuntimeError(f"{name} changed while the sweep ran. Run it again.")
-            self._preparer.flush()
-            return [(key, self._shelf.outlines[key], key in self._shelf.undefined) for key in own]
+            self._visit([own[k] for k in own if any(k in host for host in lacking)], is_unchanged)
+            return [(k, *o, k in shelf.undefined) for k, o in shelf.outlines.items() if k in own]
 
-        held = [value for host in self._hosts.each(work) for value in host]
-        table.undefined.update(key for key, _, undefined in held if undefined)
-        return {key: (outline, self._holders[first[key]]) for key, outline, _ in held}
+        values = {}
+        for key, size, shapes, nbytes, is_undefined in chain(*self._hosts.each(work)):
+            outline, index = Outline(Sizes(*size), shapes, nbytes), first[key]
+            values[key] = Value(key, outline, self._holders[index], self._group(index, key))
+            table.undefined.update([key] * is_undefined)
+        return list(values.values())
 
     def _on_store(self, work: Callable[[Store], Any]) -> Any:
         """Only the first host reads and writes records."""

@@ -1,10 +1,6 @@
-"""The two ways to use a mesh: a representation on each device, or each one's rows over all.
-
-Both take arrays on the host, and give prepared values and scores back to it.
-"""
+"""The two ways to use a mesh: a representation on each device, or each one's rows over all."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -22,9 +18,8 @@ from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.plan import Plan
 
 T = TypeVar("T")
-
-_COPYING_THREADS = 4
-_THREADED_COPY_BYTES = 2**24
+# A loaded array, and its inputs unless those are shared with other entries.
+Item = tuple[Any, Any]
 
 
 class Spread:
@@ -41,36 +36,44 @@ class Spread:
         return read()
 
     def load(self, array: Checked, name: str) -> Any:
-        n = len(array)
+        kind, n = self.plan.measure.data_kind, len(array)
         if not self.plan.reads_in_blocks(n, array.size // n):
-            return self.plan.measure.data_kind.for_device(array, name)
-        with jax.default_device(self.hosts.local[0]):
-            kind, columns = self.plan.measure.data_kind, self.plan.block_columns(n)
-            return sum_columns(kind, array, name, columns, pad=self.plan.is_uniform)
+            return kind.for_device(array, name)
+        return sum_columns(kind, array, name, self.plan.block_columns(n), pad=self.plan.is_uniform)
 
     def prepare_inputs(self, loaded: Any) -> PreparedInputs | None:
-        with jax.default_device(self.hosts.local[0]):
-            prepared = steps.prepare_inputs(self.plan.measure, loaded, None)
-        return jax.device_put(prepared, NamedSharding(self._local_mesh, P()))
+        if not isinstance(loaded, PreparedInputs | None):
+            loaded = steps.prepare_inputs(self.plan.measure, self.put(loaded, 0), None)
+        if self.devices == 1:
+            return self.put(loaded, 0)
+        return jax.device_put(loaded, NamedSharding(self._local_mesh, P()))
 
-    def prepare(
-        self, items: Sequence[tuple[Any, Any]], shared: PreparedInputs | None, size: int
-    ) -> list[Prepared]:
-        """Prepare (array, its own inputs or None) pairs of one shape, `size` on each device."""
-        xs, own = _stack(items, items[0], size * self.devices, self._local_mesh)
-        stack = kernels.prepare_batch(self.plan.measure, self._local_mesh, xs, own, shared)
-        stack = jax.device_get(stack)
-        return [jax.tree.map(lambda leaf, i=i: leaf[i].copy(), stack) for i in range(len(items))]
+    def prepare(self, items: Sequence[Item], shared: PreparedInputs | None) -> list[Prepared]:
+        """Start on up to one item for each device, all of one shape. Each gives a stack of one."""
+        measure, mesh = self.plan.measure, self._local_mesh
+        if self.devices == 1:
+            return [kernels.prepare_each(measure, mesh, self.put(items[0], 0), shared)]
+        # Devices with no item of their own repeat one.
+        stacked = [jax.tree.map(lambda leaf: leaf[None], item) for item in items]
+        parts = [self.put(stacked[d % len(items)], d) for d in range(self.devices)]
+        stack = kernels.prepare_each(measure, mesh, _from_parts(parts, mesh), shared)
+        return [
+            jax.tree.map(lambda a, d=d: a.addressable_data(d), stack) for d in range(len(items))
+        ]
 
-    def stack(self, values: Sequence[Prepared], template: Prepared, size: int) -> Prepared:
-        """This host's values, as its shards of one edge of a tile."""
-        return _stack(values, template, size * self.devices, self.hosts.mesh)
+    def put(self, tree: T, device: int) -> T:
+        return jax.device_put(tree, self.hosts.local[device])
+
+    def join(self, parts: list[Prepared]) -> Prepared:
+        """One stack over the whole mesh, from a part on each of this host's devices."""
+        return parts[0] if self.hosts.mesh.size == 1 else _from_parts(parts, self.hosts.mesh)
 
     def compare(
-        self, a: Prepared, b: Prepared, wanted: Bool[np.ndarray, "M N"]
+        self, left: list[Prepared], right: list[Prepared] | None, wanted: Bool[np.ndarray, "M N"]
     ) -> Float[np.ndarray, "M N"]:
-        rows = _put(wanted, NamedSharding(self.hosts.mesh, P(AXIS)))
-        return np.asarray(kernels.compare_tile(self.plan.measure, self.hosts.mesh, a, b, rows))
+        mesh = self.hosts.mesh
+        rows = None if wanted.all() else _sharded(wanted, NamedSharding(mesh, P(AXIS)))
+        return np.asarray(kernels.compare(self.plan.measure, mesh, left, right, rows))
 
 
 class Split:
@@ -84,89 +87,66 @@ class Split:
         self._padding = -n % plan.shards
         self._mask = None
         if self._padding:
-            self._mask = _put(np.arange(n + self._padding) < n, kernels.by_rows(hosts.mesh, 1))
+            self._mask = _sharded(np.arange(n + self._padding) < n, kernels.by_rows(hosts.mesh, 1))
 
     def together(self, read: Callable[[], T]) -> T:
         """The next step needs every host, so all must learn if one could not read."""
         return self.hosts.own(read)
 
     def load(self, array: Checked, name: str) -> Any:
-        def place(block: Checked) -> Checked:
-            columns = self._padding if self.plan.measure.data_kind.is_square else 0
-            padded = np.pad(block, ((0, self._padding), (0, columns))) if self._padding else block
-            return _put(np.asarray(padded), kernels.by_rows(self.hosts.mesh, 2))
+        kind = self.plan.measure.data_kind
 
-        if self.plan.measure.data_kind.is_square:
-            return place(self.plan.measure.data_kind.for_device(array, name))
+        def place(block: Checked) -> Checked:
+            columns = self._padding if kind.is_square else 0
+            padded = np.pad(block, ((0, self._padding), (0, columns)))
+            return _sharded(padded, kernels.by_rows(self.hosts.mesh, 2))
+
+        if kind.is_square:
+            return place(kind.for_device(array, name))
         columns = self.plan.block_columns(len(array))
-        return sum_columns(self.plan.measure.data_kind, array, name, columns, place, self._mask)
+        return sum_columns(kind, array, name, columns, place, self._mask)
 
     def prepare_inputs(self, loaded: Any) -> PreparedInputs | None:
         if isinstance(loaded, PreparedInputs):
             raise ValueError("the inputs' matrix must be sharded too. Pass them raw, not prepared.")
         return steps.prepare_inputs(self.plan.measure, loaded, self._mask)
 
-    def prepare(
-        self, items: Sequence[tuple[Any, Any]], shared: PreparedInputs | None, size: int
-    ) -> list[Prepared]:
+    def prepare(self, items: Sequence[Item], shared: PreparedInputs | None) -> list[Prepared]:
         ((x, own),) = items
         inputs = shared if own is None else own
-        prepared = kernels.prepare_split(self.plan.measure, self.hosts.mesh, x, inputs, self._mask)
-        return [jax.tree.map(_local_rows, prepared)]
+        return [kernels.prepare_split(self.plan.measure, self.hosts.mesh, x, inputs, self._mask)]
 
-    def stack(self, values: Sequence[Prepared], template: Prepared, size: int) -> Prepared:
-        (value,) = values
-        return jax.tree.map(
-            lambda leaf: jax.make_array_from_process_local_data(
-                kernels.by_rows(self.hosts.mesh, leaf.ndim), leaf
-            ),
-            value,
-        )
+    def put(self, stack: Prepared, device: int) -> Prepared:
+        """A stack that was read from a file has only this host's rows."""
+
+        def shard(leaf: Any) -> jax.Array:
+            sharding = kernels.by_rows(self.hosts.mesh, leaf.ndim - 1, None)
+            return jax.make_array_from_process_local_data(sharding, leaf)
+
+        return stack if isinstance(stack.defined, jax.Array) else jax.tree.map(shard, stack)
+
+    def join(self, parts: list[Prepared]) -> Prepared:
+        return parts[0]
 
     def compare(
-        self, a: Prepared, b: Prepared, wanted: Bool[np.ndarray, "1 1"]
+        self, left: list[Prepared], right: list[Prepared] | None, wanted: Bool[np.ndarray, "1 1"]
     ) -> Float[np.ndarray, "1 1"]:
-        return np.asarray(steps.compare(self.plan.measure, a, b)).reshape(1, 1)
+        return np.asarray(kernels.compare(self.plan.measure, None, left, right, None))
 
 
 Placement = Spread | Split
 
 
-def _stack(items: Sequence[Any], like: Any, count: int, mesh: Mesh) -> Any:
-    """This host's items, padded with zeros to `count`, as its shards of a stack."""
+def _from_parts(parts: list[T], mesh: Mesh) -> T:
+    """Stacks on this host's devices as its shards of one longer stack. Nothing is copied."""
 
-    def stack(template: Any, *leaves: Any) -> jax.Array:
-        local = _aligned_zeros((count, *template.shape), template.dtype)
+    def join(*leaves: jax.Array) -> jax.Array:
+        shape = mesh.size * len(leaves[0]), *leaves[0].shape[1:]
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, P(AXIS)), leaves)
 
-        def copy(i: int) -> None:
-            # A factor may be narrower than its template.
-            corner: tuple[Any, ...] = i, *map(slice, np.shape(leaves[i]))
-            local[corner] = leaves[i]
-
-        # Most of a large copy is the first touch of each new page, which threads can share.
-        spread = pool.map if local.nbytes > _THREADED_COPY_BYTES else map
-        list(spread(copy, range(len(leaves))))
-        return jax.make_array_from_process_local_data(NamedSharding(mesh, P(AXIS)), local)
-
-    with ThreadPoolExecutor(_COPYING_THREADS) as pool:
-        return jax.tree.map(stack, like, *items)
+    return jax.tree.map(join, *parts)
 
 
-def _aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """A CPU device uses memory that is aligned to 64 bytes as it is, and copies any other."""
-    size = int(np.prod(shape)) * dtype.itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(dtype).reshape(shape)
-
-
-def _put(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
+def _sharded(array: np.ndarray, sharding: NamedSharding) -> jax.Array:
     """An array that every host has, of which each takes only its own devices' parts."""
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index])
-
-
-def _local_rows(array: jax.Array) -> np.ndarray:
-    if array.ndim < 2:
-        return np.asarray(array)
-    shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
-    return np.concatenate([shard.data for shard in shards])

@@ -1,50 +1,30 @@
 """How much work fits in a device's memory, from shapes alone."""
 
-import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
-
-import jax
-import numpy as np
 
 from jdsim.core.arguments import check_indexable, describe_bytes
 from jdsim.core.columns import MAX_BLOCK_COLUMNS
-from jdsim.core.costs import Cost
+from jdsim.core.costs import Cost, Sizes
+from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
-from jdsim.core.prepared import Prepared
-from jdsim.linalg.forms import Dense
-from jdsim.linalg.stacks import BATCH_ELEMENTS
 
-# The rest of the budget holds arrays that wait for a batch, and prepared ones that wait for a tile.
+# Preparing may take this share of the budget, and entries and confounders that wait this one.
 _WORK_SHARE = 3 / 4
 _WAITING_SHARE = 1 / 8
-# A compared value exists in its stack, on its way to the next device and transposed, on both sides.
-_TILE_COPIES = 6
-_MAX_BATCH = 8
-_MAX_DENSE_TILE = 128
-# Other values are compared pair by pair, so larger tiles would only save to the store less often.
-_MAX_OTHER_TILE = 32
+# Prepared values keep what is left on the devices, up to this share. Comparing takes the rest.
+_SHELF_SHARE = 1 / 2
+# The engine holds both edges of a block, parts in transit, and scratch arrays of their size.
+_EDGE_COPIES = 8
+# A program grows with its stacks, while a stack that is being made is a second copy of its values.
+_MAX_STACK = 16
+_MAX_COSINE_EDGE = 128
+# Other measures go cell by cell, so larger blocks would only save to the store less often.
+_MAX_OTHER_EDGE = 32
 # A block of columns takes at most this share of the budget, since it is copied a few times.
 _BLOCK_SHARE = 1 / 32
 _UNIFORM_COLUMNS = 512
-# Rough figures from two CPU cores, to weigh compiling against computing.
+# A rough figure from two CPU cores, to weigh compiling against computing.
 _PREPARE_COMPILE_SECONDS = 1.0
-_OPERATIONS_A_SECOND = 2e11
-# A small part of what a tile's program takes to compile, since later calls pay this again.
-_WIDENING_SECONDS = 0.01
-
-
-class Sizes(NamedTuple):
-    """An entry's rows, its columns, those of its confounders, and the bytes of one number."""
-
-    n: int
-    p: int
-    p0: int
-    itemsize: int
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(f"f{self.itemsize}")
 
 
 @dataclass(frozen=True)
@@ -53,6 +33,7 @@ class Plan:
 
     measure: Measure
     memory: float
+    precision: Precision = "exact"
     shards: int = 1
     # Whether every array becomes its n×n matrix, so that all widths share their programs.
     is_uniform: bool = False
@@ -60,6 +41,10 @@ class Plan:
     @property
     def waiting_bytes(self) -> float:
         return _WAITING_SHARE * self.memory
+
+    @property
+    def may_round(self) -> bool:
+        return self.precision == "fast" and self.shards == 1
 
     def block_columns(self, n: int) -> int:
         fitting = int(_BLOCK_SHARE * self.memory / (4 * n))
@@ -79,7 +64,7 @@ class Plan:
         return self.shards > 1 or self.is_uniform
 
     def for_first_call(self, entries: list[Sizes], repeats: float) -> "Plan":
-        """The uniform plan, if the compilations that it saves take longer than its extra work."""
+        """Turn every layer into its n×n matrix, if that is quicker than compiling each width."""
         if len(shapes := set(entries)) < 2:
             return self
         uniform, (n, *_) = replace(self, is_uniform=True), entries[0]
@@ -88,11 +73,6 @@ class Plan:
             uniform.needed_bytes(*sizes) <= self.memory for sizes in shapes
         )
         return uniform if fits and extra < (len(shapes) - 1) * _PREPARE_COMPILE_SECONDS else self
-
-    def worth_widening(self, n: int, added: int, opposite: list[int]) -> bool:
-        """Whether to add zero columns to factors, and save a program for each `opposite` edge."""
-        seconds = 2 * n * added * sum(opposite) / _OPERATIONS_A_SECOND
-        return self.measure.zero_columns_are_free and seconds < len(opposite) * _WIDENING_SECONDS
 
     def needed_bytes(self, n: int, p: int, p0: int, itemsize: int) -> float:
         """An upper bound on the memory to prepare one representation, or to compare two."""
@@ -119,30 +99,20 @@ class Plan:
             f"Raise memory, or use {instead}."
         )
 
-    def batch(self, count: int, devices: int, n: int, p: int, p0: int, itemsize: int) -> int:
-        """How many of `count` equal shapes each device prepares in one vmapped call."""
-        if self.shards > 1 or not self.cost(n, p, p0).gains_from_batching(n):
-            return 1
-        fitting = self.memory // self.needed_bytes(n, p, p0, itemsize)
-        return _balanced(
-            count, devices, min(fitting, _MAX_BATCH, BATCH_ELEMENTS // (n * max(n, p)))
+    def shelf_bytes(self, needed: float) -> float:
+        """The room for prepared values on a device, beside an entry of those `needed_bytes`."""
+        left = self.memory - self.waiting_bytes - _WORK_SHARE * needed
+        return min(_SHELF_SHARE * self.memory, left)
+
+    def stack_size(self, nbytes: int) -> int:
+        """How many values of that size share a stack. An edge should hold stacks of several."""
+        fitting = (
+            size for size in range(_MAX_STACK, 1, -1) if self.fits_an_edge(size, 4 * size * nbytes)
         )
+        return next(fitting, 1)
 
-    def tile(self, count: int, devices: int, template: Prepared) -> int:
-        """How many of `count` values like `template` each device holds along one edge of a tile."""
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(template))
-        fitting = _WORK_SHARE * self.memory // (_TILE_COPIES * size)
-        if self.shards > 1:
-            return 1
-        parts = jax.tree.leaves(template, is_leaf=lambda part: isinstance(part, Dense))
-        if any(isinstance(part, Dense) for part in parts):
-            # Dense matrices are multiplied a few rows at a time, and each pair keeps those sums.
-            fitting = min(fitting, math.isqrt(int(self.waiting_bytes / (8 * template.rows))))
-            return _balanced(count, devices, min(fitting, _MAX_DENSE_TILE))
-        return _balanced(count, devices, min(fitting, _MAX_OTHER_TILE))
-
-
-def _balanced(count: int, devices: int, most: float) -> int:
-    """The size, up to `most`, that needs the fewest rounds and then the least padding."""
-    rounds = math.ceil(count / (devices * max(1, int(most))))
-    return math.ceil(count / (devices * rounds))
+    def fits_an_edge(self, count: int, nbytes: int) -> bool:
+        """Whether one device can compare that many values, of that size in all, with as many."""
+        most = _MAX_COSINE_EDGE if self.measure.cosine_rule else _MAX_OTHER_EDGE
+        fits = _EDGE_COPIES * nbytes <= (1 - _SHELF_SHARE) * self.memory
+        return fits and count <= most and self.shards == 1

@@ -2,23 +2,25 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from functools import cached_property
-from typing import Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jdsim.core import checks
+from jdsim.core import checks, engine
 from jdsim.core.arguments import Checked, Data, check_same_rows, width, working_dtype
-from jdsim.core.confounders import identity, map_named, members_of
+from jdsim.core.confounders import map_members, map_named, members_of
+from jdsim.core.costs import Sizes
 from jdsim.core.measure import Measure
-from jdsim.core.prepared import PreparedInputs
+from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.core.row_labels import RowLabels
-from jdsim.storage.sources import Source, digest, handle
+from jdsim.storage.sources import Source, digest, stand_in, to_disk
 from jdsim.storage.store import key_for
+from jdsim.sweeps import kernels
 from jdsim.sweeps.entries import Entry
-from jdsim.sweeps.placement import Placement
-from jdsim.sweeps.plan import Sizes
+from jdsim.sweeps.placement import Item, Placement
 from jdsim.sweeps.shelf import Shelf
 
 
@@ -45,31 +47,27 @@ class Inspector:
         return checked.data, sizes
 
 
-class _Inputs:
-    """A confounder that has been read. It is hashed and prepared only if that is asked for."""
+@dataclass
+class _Confounder:
+    # As it was read and, once it is prepared, only its shape.
+    given: Data
+    digest: str
+    is_prepared: bool = False
+    on_devices: PreparedInputs | None = None
+    # Brings it back from disk, if it had to make room.
+    reload: Callable[[], PreparedInputs] | None = None
 
-    def __init__(self, source: Source, placement: Placement) -> None:
-        self.source, self._placement = source, placement
-        self.given = value = source.read()
-        self.is_raw = value is not None and not isinstance(value, PreparedInputs)
-        self.value = checks.confounder(placement.plan.measure, value, source.name)
 
-    @cached_property
-    def digest(self) -> str:
-        return "" if self.value is None else digest(self.value)
+class _Job(NamedTuple):
+    """What the shelf needs to know of an entry."""
 
-    def load(self) -> Any:
-        if not self.is_raw:
-            return self.value
-        return map_named(self._placement.load, self.value, self.source.name)
-
-    @cached_property
-    def prepared(self) -> PreparedInputs | None:
-        return self._placement.prepare_inputs(self.load())
+    key: str
+    sizes: Sizes
+    group: Hashable
 
 
 class Preparer:
-    """Equal shapes wait for each other, to be prepared in one batch. Nothing else is kept."""
+    """Entries of one shape wait until each device has one. The next are read while those run."""
 
     def __init__(
         self,
@@ -77,98 +75,132 @@ class Preparer:
         placement: Placement,
         shelf: Shelf,
         inspector: Inspector,
+        scratch: Path,
         *,
         by_content: bool,
     ) -> None:
         self._entries, self._placement, self._shelf = entries, placement, shelf
-        self._plan, self._inspector, self._by_content = placement.plan, inspector, by_content
-        self._uses = Counter(identity(handle(entry.inputs)) for entry in entries.values())
-        self._counts = Counter(
-            np.shape(entry.data.preview) for entry in entries.values() if not entry.data.is_opaque
-        )
-        self._inputs: _Inputs | None = None
-        self._waiting: dict[Hashable, dict[str, tuple[Any, Any]]] = defaultdict(dict)
-        # The digest of each visited entry's confounder, which a store records.
-        self.confounders: dict[int, str] = {}
-        self._sizes: dict[str, Sizes] = {}
-        self._batches: dict[Hashable, int] = {}
-        self._compiled: set[Hashable] = set()
+        self._plan, self._inspector = placement.plan, inspector
+        self._scratch, self._by_content = scratch, by_content
+        self._uses_left = Counter(entry.inputs.origin for entry in entries.values())
+        self._confounders: dict[Hashable, _Confounder] = {}
+        self._digests: dict[Hashable, str] = {}
+        # By the origin of their shared confounder, if any, and by their shapes.
+        self._waiting: dict[tuple, dict[_Job, Item]] = defaultdict(dict)
+        self._running: dict[_Job, tuple[Prepared, Any]] = {}
 
-    def visit(self, index: int, is_needed: Callable[[str], bool]) -> tuple[str, Sizes]:
-        """Read an entry, and prepare it if its key is needed and is not on the shelf."""
+    def visit(
+        self, index: int, group_if_needed: Callable[[str, Sizes], Hashable | None]
+    ) -> tuple[str, Sizes, str]:
+        """Read an entry, and prepare it if it is needed. Returns its key, sizes and confounder."""
         entry = self._entries[index]
-        self._change_inputs(entry.inputs)
-        inputs, data, sizes = self._placement.together(lambda: self._read(entry))
+        confounder, data, sizes = self._placement.together(lambda: self._read(entry))
         key = str(index)
-        self.confounders[index] = inputs.digest if self._by_content else ""
         if self._by_content:
-            key = key_for(self._plan.measure, sizes.dtype, digest(data), inputs.digest)
-        waiting = any(key in batch for batch in self._waiting.values())
-        if is_needed(key) and not waiting and not self._shelf.find(key, sizes):
-            self._enqueue(key, entry, data, inputs, sizes)
-        return key, sizes
+            digests = digest(data), confounder.digest
+            key = key_for(self._plan.measure, self._plan.precision, sizes.dtype, *digests)
+        started = (job.key for jobs in (self._running, *self._waiting.values()) for job in jobs)
+        if key not in started and (group := group_if_needed(key, sizes)) is not None:
+            self._enqueue(_Job(key, sizes, group), entry, data, confounder)
+        return key, sizes, confounder.digest
 
     def flush(self) -> None:
-        for group in list(self._waiting):
-            self._prepare(group)
+        for batch in list(self._waiting):
+            self._start(batch)
+        self.shelve()
 
-    def _change_inputs(self, source: Source) -> None:
-        """Let go of the last confounder, unless it is this one too."""
-        if self._inputs and identity(handle(self._inputs.source)) != identity(handle(source)):
-            if self._is_shared(self._inputs):
-                self.flush()
-            self._inputs = None
-
-    def _read(self, entry: Entry) -> tuple[_Inputs, Checked, Sizes]:
-        self._inputs = self._inputs or _Inputs(entry.inputs, self._placement)
-        data, sizes = self._inspector.inspect(entry, entry.data.read(), self._inputs.given)
+    def _read(self, entry: Entry) -> tuple[_Confounder, Checked, Sizes]:
+        source = entry.inputs
+        if source.origin not in self._confounders:
+            # Only one raw confounder is in memory at a time.
+            self._confounders = {k: c for k, c in self._confounders.items() if c.is_prepared}
+            given = source.read()
+            if self._by_content and not (source.is_in_memory and source.origin in self._digests):
+                checked = checks.confounder(self._plan.measure, given, source.name)
+                self._digests[source.origin] = "" if checked is None else digest(checked)
+            digested = self._digests.get(source.origin, "")
+            self._confounders[source.origin] = _Confounder(given, digested)
+        confounder = self._confounders[source.origin]
+        data, sizes = self._inspector.inspect(entry, entry.data.read(), confounder.given)
         self._plan.check(entry.data.name, *sizes)
-        return self._inputs, data, sizes
+        return confounder, data, sizes
 
-    def _is_shared(self, inputs: _Inputs) -> bool:
-        """A confounder of one entry alone is prepared in that entry's batch, on its device."""
-        return not inputs.is_raw or self._uses[identity(handle(inputs.source))] > 1
+    def _enqueue(self, job: _Job, entry: Entry, data: Checked, confounder: _Confounder) -> None:
+        self._shelf.make_room(job.sizes)
+        origin, own = entry.inputs.origin, None
+        self._uses_left[origin] -= 1
+        if not confounder.is_prepared:
+            checked = checks.confounder(self._plan.measure, confounder.given, entry.inputs.name)
+            is_raw = not isinstance(checked, PreparedInputs | None)
+            loaded = self._load(checked, entry.inputs) if is_raw else checked
+            # A confounder of one entry alone is prepared with it, on that entry's device.
+            if is_raw and not self._uses_left[origin]:
+                own = loaded
+            else:
+                self._put_away()
+                confounder.on_devices = self._placement.prepare_inputs(loaded)
+                confounder.given = map_members(_shape_only, checked) if is_raw else checked
+                confounder.is_prepared = True
 
-    def _enqueue(
-        self, key: str, entry: Entry, data: Checked, inputs: _Inputs, sizes: Sizes
-    ) -> None:
-        own = None if self._is_shared(inputs) else inputs.load()
-        item = self._placement.load(data, entry.data.name), own
+        item = self._load(data, entry.data), own
         leaves, structure = jax.tree.flatten(item)
-        group = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
-        self._sizes[key] = sizes
-        devices = self._placement.devices
-        self._batches.setdefault(
-            group, self._plan.batch(self._counts[data.shape] or 1, devices, *sizes)
-        )
-        self._waiting[group][key] = item
-        if len(self._waiting[group]) == self._batches[group] * devices:
-            self._prepare(group)
-        else:
-            # A lazy mapping may write its next value into the same buffer.
-            self._waiting[group][key] = jax.tree.map(_own_copy, item)
-        while (
-            self._waiting
-            and sum(map(self._bytes, self._waiting)) > self._plan.waiting_bytes * devices
-        ):
-            self._prepare(max(self._waiting, key=self._bytes))
+        batch = origin if own is None else None, structure, *((a.shape, a.dtype) for a in leaves)
+        self._waiting[batch][job] = item
+        is_last = own is None and not self._uses_left[origin]
+        for other in list(self._waiting):
+            is_full = len(self._waiting[other]) == self._placement.devices
+            if is_full or (is_last and other[0] == origin):
+                self._start(other)
+        sizes = {batch: _bytes([*jobs.values()]) for batch, jobs in self._waiting.items()}
+        while sum(sizes.values()) > self._plan.waiting_bytes / 2 * self._placement.devices:
+            self._start(largest := max(sizes, key=sizes.__getitem__))
+            del sizes[largest]
+        if not self._uses_left[origin]:
+            del self._confounders[origin]
 
-    def _bytes(self, group: Hashable) -> int:
-        return sum(leaf.nbytes for leaf in jax.tree.leaves(self._waiting[group]))
+    def _load(self, value: Any, source: Source) -> Any:
+        loaded = map_named(self._placement.load, value, source.name)
+        # A lazy mapping may write its next value into the same buffer.
+        return loaded if source.is_in_memory else jax.tree.map(_own_copy, loaded)
 
-    def _prepare(self, group: Hashable) -> None:
-        assert self._inputs is not None
-        batch = self._waiting.pop(group)
-        items = list(batch.values())
-        if group not in self._compiled:
-            # The first batch fixes the size that later ones are padded to.
-            self._batches[group] = -(-len(items) // self._placement.devices)
-            self._compiled.add(group)
-        shared = self._inputs.prepared if items[0][1] is None else None
-        prepared = self._placement.prepare(items, shared, self._batches[group])
-        for key, value in zip(batch, prepared, strict=True):
-            self._shelf.put(key, value, self._sizes[key])
+    def _start(self, batch: tuple) -> None:
+        jobs, shared = self._waiting.pop(batch), None
+        jax.block_until_ready(list(self._running.values()))
+        if confounder := self._confounders.get(batch[0]):
+            if confounder.on_devices is None and confounder.reload:
+                self._put_away()
+                confounder.on_devices = confounder.reload()
+            shared = confounder.on_devices
+        values = self._placement.prepare(list(jobs.values()), shared)
+        rounds = self._plan.may_round and engine.can_round(self._plan.measure, values[0])
+        started = [(value, kernels.rounded(value) if rounds else None) for value in values]
+        self.shelve()
+        self._running = dict(zip(jobs, started, strict=True))
+
+    def shelve(self) -> None:
+        """Wait for the entries that are being prepared, and put them on the shelf."""
+        running, self._running = self._running, {}
+        for job, (value, short) in running.items():
+            keeps_bound = short is not None and np.asarray(short[1]).all()
+            self._shelf.put(job.key, short[0] if keeps_bound else value, job.sizes, job.group)
+
+    def _put_away(self) -> None:
+        """Before another prepared confounder comes, send those that exceed their share to disk."""
+        kept = [c for c in self._confounders.values() if c.on_devices is not None]
+        share = self._plan.waiting_bytes / 2 * self._plan.shards
+        while _bytes([c.on_devices for c in kept]) > share:
+            last = kept.pop()
+            last.reload = last.reload or to_disk(last.on_devices, self._scratch)
+            last.on_devices = None
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def _shape_only(array: Checked) -> np.ndarray:
+    return stand_in(array.shape, array.dtype)
 
 
 def _own_copy(leaf: Any) -> Any:
-    return leaf if isinstance(leaf, jax.Array) else leaf.copy()
+    return leaf if isinstance(leaf, jax.Array) else np.array(leaf)

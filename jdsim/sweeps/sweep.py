@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import jax
@@ -17,11 +18,13 @@ from tqdm.auto import trange
 
 from jdsim.core.arguments import Data, check_same_rows
 from jdsim.core.checks import check_measure
-from jdsim.core.costs import parse_memory
+from jdsim.core.costs import Sizes, parse_memory
 from jdsim.core.draws import as_key, check_resamples, half_sample
+from jdsim.core.engine import Precision, check_precision
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.linalg.devices import own_device, using
 from jdsim.measures.dcka import DCKA
 from jdsim.storage.grid import Match, warn_undefined
 from jdsim.storage.store import check_storable, folder_of_half
@@ -30,7 +33,7 @@ from jdsim.sweeps.halves import on_rows, rereadable
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.phases import Run
 from jdsim.sweeps.placement import Placement, Split, Spread
-from jdsim.sweeps.plan import Plan, Sizes
+from jdsim.sweeps.plan import Plan
 from jdsim.sweeps.preparing import Inspector
 
 if TYPE_CHECKING:
@@ -51,6 +54,7 @@ def sweep(
     resamples: int | None = None,
     key: PRNGKeyArray | None = None,
     groups: Data = None,
+    precision: Precision = "exact",
     progress: bool = True,
 ) -> xarray.DataArray:
     """The score of each named representation against each other one, as a labelled array.
@@ -62,14 +66,14 @@ def sweep(
         xs, ys: `{name: array}`, which gives the dim `x` (or `y`), or `{model: {layer: array}}`,
             which gives `x_model` and `x_layer`. Without `ys`, `xs` is compared with itself.
         inputs: One confounder for all, raw or prepared, or a mapping or list that matches `xs`.
-            A plain measure ignores it.
+            For nested `xs` its keys name the models or the layers. A plain measure ignores it.
         inputs_y: The same for `ys`, which otherwise use `inputs`.
         measure: Any measure, with its options.
         match: `"layer"` compares only layers of one name, along one dim `layer`. Where names
             differ, pass a mapping from the layers of `xs` to those of `ys`, or `"depth"` for the
             nearest relative depth. The coordinates `x` and `y` then name each pair.
-        mesh: The devices to use, by default one. With several hosts, each makes the same call,
-            reads only its share of the entries, and gets the whole result.
+        mesh: The devices to use, by default the one that holds the data. With several hosts, each
+            makes the same call, reads only its share of the entries, and gets the whole result.
         memory: The budget of each device, in bytes or as text such as `"8GiB"`. By default it is
             90% of an accelerator's free memory, or half of the host's. It replaces the
             measure's `max_bytes`. Prepared values that do not fit wait in a temporary folder.
@@ -79,6 +83,9 @@ def sweep(
             where 0 is the score of all rows. Confounders must be raw.
         key: Draws the half-samples.
         groups: One label for each row, such as its sentence. Halves then take whole groups.
+        precision: `"fast"` keeps prepared values in bfloat16, which halves their memory and suits
+            an accelerator's quick products. A score moves by under 1e-3: a measure or a layer that
+            could not keep that bound stays exact. A store keeps the two precisions apart.
         progress: Show progress bars if standard error is a terminal.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
@@ -88,6 +95,7 @@ def sweep(
     ('x', 'y') 1.00
     """
     check_measure(measure)
+    check_precision(precision)
     if not isinstance(mesh, Mesh | None):
         raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a jax.sharding.Mesh.")
     if resamples is not None:
@@ -99,7 +107,7 @@ def sweep(
     grouped = None if groups is None else Groups.of(groups, len(groups))
     if grouped:
         grouped.check_for_intervals()
-    hosts = Hosts(jax.local_devices()[:1] if mesh is None else list(mesh.devices.flat))
+    hosts = Hosts([own_device(xs, ys, inputs, inputs_y)] if mesh is None else [*mesh.devices.flat])
     request = hosts.own(lambda: gather(xs, ys, inputs, inputs_y, measure, match))
     if store is not None:
         check_storable(measure, request.grid)
@@ -107,10 +115,10 @@ def sweep(
     budget = min(hosts.each(lambda: parse_memory(memory, hosts.local)))
 
     # The sweep's programs name their own mesh, whatever one the caller has set.
-    with jax.set_mesh(None), tempfile.TemporaryDirectory(prefix="jdsim-") as scratch:
+    with jax.set_mesh(None), using(hosts.local[0]), TemporaryDirectory(prefix="jdsim-") as scratch:
         score = partial(
             _score,
-            plan=Plan(measure, budget),
+            plan=Plan(measure, budget, precision),
             hosts=hosts,
             scratch=Path(scratch),
             repeats=1 + (resamples or 0),
@@ -154,7 +162,7 @@ def _score(
     run = Run(
         request, placement, inspector, store, scratch, progress, keeps_prepared=keeps_prepared
     )
-    return run.finish(plan.measure)
+    return run.finish()
 
 
 def _with_halves(whole: xarray.DataArray, halves: list[np.ndarray]) -> xarray.DataArray:
@@ -181,7 +189,8 @@ def _place(
     too_large = [s for s in known if plan.needed_bytes(*s) > plan.memory]
     splittable = plan.measure.on_split_rows()
     if splittable and any(plan.cost(s.n, s.p, s.p0).is_dense for s in too_large):
-        plan = Plan(splittable, plan.memory, len(hosts.devices)) if hosts.devices[1:] else plan
+        split = replace(plan, measure=splittable, shards=len(hosts.devices))
+        plan = split if hosts.devices[1:] else plan
     for sizes, name in known.items():
         plan.check(name, *sizes)
     if plan.shards > 1:

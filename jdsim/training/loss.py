@@ -10,6 +10,7 @@ from jdsim.core.confounders import map_members, once_each
 from jdsim.core.conversion import for_device
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.normalize import Flag
 from jdsim.linalg.routes import Method
 from jdsim.linalg.sharding import AxisName, gather_rows
@@ -17,6 +18,7 @@ from jdsim.measures.cka import Kernel
 from jdsim.measures.dcka import DCKA
 
 
+@on_own_device
 def dcka_loss(
     x: Data,
     y: Data,

@@ -13,6 +13,7 @@ from jdsim.core.arguments import Data, as_array
 from jdsim.core.checks import check_measure
 from jdsim.core.confounders import once_each
 from jdsim.core.measure import Measure
+from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.sharding import AxisName
 from jdsim.measures.dcka import DCKA
 from jdsim.training.loss import (
@@ -25,6 +26,7 @@ from jdsim.training.loss import (
 PerPair = Data | Sequence[Data] | Mapping[Hashable, Data]
 
 
+@on_own_device
 def dcka_regularizer(
     student: Mapping[Hashable, Data],
     reference: Mapping[Hashable, Data],

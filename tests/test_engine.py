@@ -1,0 +1,286 @@
+"""The table engine: both orders of summation, and all that goes through it."""
+
+import types
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from cases import assert_close, cosines, equations, expected, gaussian, networks, triple
+from test_sweep import OnDemand
+
+import jdsim
+from jdsim import CKA, DCKA, RSA, Confounders, Deconfounded, pairwise, sweep
+from jdsim.core import engine, steps
+from jdsim.selftest import reference
+from jdsim.sweeps import kernels, plan
+from jdsim.sweeps.hosts import Hosts
+
+X, Y, Z = triple()
+LINEAR = [
+    CKA(),
+    CKA(debiased=True),
+    DCKA(method="lowrank"),
+    DCKA(psd=False),
+    DCKA(psd=False, debiased=True),
+]
+
+
+def layers(n, widths):
+    inputs = gaussian(n, 8)
+    return [networks(inputs, p, seed=2 * i)[0] for i, p in enumerate(widths)], inputs
+
+
+def in_order(measure, order, xs, ys, inputs):
+    def stacks(side):
+        return side and [engine.stack_of_one(measure.prepare(x, inputs)) for x in side]
+
+    return engine.table(measure, stacks(xs), stacks(ys), order=order)
+
+
+@pytest.mark.parametrize("order", ["pairs", "tiles"])
+@pytest.mark.parametrize("measure", LINEAR, ids=repr)
+def test_both_orders_with_mixed_widths_and_a_prime_count_of_rows(measure, order):
+    # More columns than rows in all, so that pairs are multiplied in parts.
+    xs, z = layers(61, [20, 20, 7, 20, 20])
+    xs[1][3] *= 1e4
+    table = jax.jit(in_order, static_argnums=(0, 1))
+    wanted = cosines(measure, xs, z)
+    assert_close(table(measure, order, xs, None, z), wanted, 1e-5)
+    assert_close(table(measure, order, xs[:2], xs[1:], z), wanted[:2, 1:], 1e-5)
+
+
+@pytest.mark.parametrize("order", ["pairs", "tiles"])
+@pytest.mark.parametrize("measure", LINEAR, ids=repr)
+def test_gradients_and_vmap_in_both_orders(measure, order):
+    (x, *others), z = layers(61, [20, 20, 7])
+    others[1][3] *= 1e4
+    weights, direction = gaussian(2, 3), np.float64(gaussian(61, 20, seed=9))
+
+    def total(x):
+        return jnp.sum(weights * in_order(measure, order, [x, x**2], [x, *others], z))
+
+    def wanted(x):
+        return np.sum(weights * cosines(measure, [x, x**2, x, *others], z)[:2, 2:])
+
+    values, gradients = jax.jit(jax.vmap(jax.value_and_grad(total)))(np.stack([x, x[::-1]]))
+    assert_close(values, [wanted(x), wanted(x[::-1])], 3e-5)
+    slope = (wanted(x + 1e-6 * direction) - wanted(x - 1e-6 * direction)) / 2e-6
+    np.testing.assert_allclose(np.vdot(gradients[0], direction), slope, rtol=2e-3)
+
+
+@pytest.mark.parametrize("measure", LINEAR, ids=repr)
+def test_dense_layers_beside_factors(measure):
+    xs, z = layers(301, [20, 400, 20, 7])
+    assert_close(pairwise(xs, inputs=z, measure=measure), cosines(measure, xs, z), 1e-5)
+
+
+@pytest.mark.parametrize("measure", [jdsim.Procrustes(), jdsim.CCA(weighted=True)], ids=repr)
+def test_whole_rows_of_cells_pass_bad_layers_by(measure):
+    def row(x):
+        return pairwise([x], [Y, np.nan * Y, Y**2, X], measure=measure)[0]
+
+    wanted = [expected(measure, X**3, y) for y in (Y, Y**2, X)]
+    assert_close(np.delete(row(X**3), 1), wanted, 1e-5)
+    assert np.isnan(row(X**3)[1])
+    assert np.isfinite(jax.grad(lambda x: jnp.nansum(row(x)))(X**3)).all()
+
+
+def products(count, n, widths):
+    """The shapes that the matrix products in a table of CKA give."""
+    xs = [jax.ShapeDtypeStruct((n, p), np.float32) for p in widths] * count
+    jaxpr = jax.make_jaxpr(lambda xs, ys: pairwise(xs, ys, measure=CKA()))(xs, xs).jaxpr
+    found = (e for e in equations(jaxpr) if e.primitive.name == "dot_general")
+    return [e.outvars[0].aval.shape for e in found]
+
+
+def test_the_cheaper_order_is_taken():
+    assert (2 * 512, 2 * 512) in products(2, 2000, [512])
+    many = products(32, 2000, [512])
+    assert (32, 32) in many
+    assert max(map(np.prod, many)) < 2000**2
+
+
+@pytest.mark.parametrize(("count", "n"), [(1, 5000), (60, 200)], ids=["pairs", "tiles"])
+def test_the_program_grows_with_the_widths_and_not_with_their_pairs(count, n):
+    two, four, six = (len(products(count, n, range(10, 10 + 10 * k, 10))) for k in (2, 4, 6))
+    assert six - four == four - two
+
+
+@pytest.mark.parametrize(
+    ("measure", "n", "widths"),
+    [
+        (CKA(), 3000, [64, 512]),
+        (CKA(), 500, [8]),
+        (CKA(debiased=True), 20_000, [16, 256]),
+        (DCKA(psd=False), 500, [64]),
+        (DCKA(psd=False), 20_000, [64]),
+        (RSA(), 500, [8]),
+        (jdsim.CCA(), 2000, [64, 64, 128]),
+    ],
+    ids=repr,
+)
+@pytest.mark.slow
+def test_a_block_takes_no_more_memory_than_the_plan_allows(measure, n, widths):
+    z = jax.ShapeDtypeStruct((n, 8), np.float32)
+    edge = [
+        jax.eval_shape(jax.vmap(measure.prepare, (0, None)), np.zeros((16, n, p), "f4"), z)
+        for p in widths
+    ]
+    mesh = Hosts(jax.devices()[:1]).mesh
+    used = kernels.compare.lower(measure, mesh, edge, edge, None).compile().memory_analysis()
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(edge))
+    assert used.argument_size_in_bytes + used.temp_size_in_bytes <= 8 * size
+
+
+def test_values_reach_the_disk_only_if_they_do_not_fit(monkeypatch):
+    written, savez = [], np.savez
+    monkeypatch.setattr(np, "savez", lambda *a, **k: written.append(1) or savez(*a, **k))
+    xs, z = layers(60, [20] * 40)
+    for memory, overflows in [("1MiB", False), ("200KiB", True)]:
+        scores = sweep(dict(enumerate(xs)), inputs=z, memory=memory)
+        assert_close(scores, cosines(DCKA(), xs, z), 1e-5)
+        assert (0 < len(written) < 40) == overflows
+
+
+@pytest.mark.slow
+def test_a_large_lazy_entry_moves_earlier_values_off_the_device():
+    xs, _ = layers(60, [20] * 20 + [50])
+    scores = sweep(OnDemand(dict(enumerate(xs))), measure=CKA(), memory=165_000)
+    assert_close(scores, cosines(CKA(), xs), 1e-5)
+
+
+def test_the_next_entry_is_read_before_the_last_is_waited_for(tmp_path, work):
+    seen = []
+
+    class Watching(OnDemand):
+        def __getitem__(self, key):
+            seen.append((work["prepared"], len(list(tmp_path.rglob("*.npz")))))
+            return super().__getitem__(key)
+
+    sweep(Watching({k: X**k for k in (1, 2, 3)}), measure=CKA(), store=tmp_path)
+    # At each read: how many entries the device was given, and how many were taken back.
+    assert seen == [(0, 0), (1, 0), (2, 1)]
+
+
+CHECKPOINTS = {step: {"a": np.tanh(X * step), "b": np.sin(X * step)} for step in (1, 2, 3)}
+BASELINES = {"b": Z**2, "a": Z}
+
+
+def against_the_last(baselines):
+    return [
+        [reference.dcka(x, CHECKPOINTS[3][layer], baselines[layer]) for layer, x in model.items()]
+        for model in CHECKPOINTS.values()
+    ]
+
+
+@pytest.mark.parametrize(("mapping", "share"), [(dict, 1 / 8), (OnDemand, 1 / 8), (OnDemand, 0)])
+def test_checkpoints_share_each_layers_confounder(mapping, share, monkeypatch):
+    """With no share of the memory, each confounder waits on disk while the other is used."""
+    monkeypatch.setattr(plan, "_WAITING_SHARE", share)
+    prepared, prepare_inputs = [], steps.prepare_inputs
+
+    def counting(measure, inputs, mask):
+        prepared.extend([1] * (not isinstance(inputs, steps.PreparedInputs)))
+        return prepare_inputs(measure, inputs, mask)
+
+    monkeypatch.setattr(steps, "prepare_inputs", counting)
+    inputs = mapping(BASELINES)
+    scores = sweep(CHECKPOINTS, CHECKPOINTS[3], inputs=inputs, match="layer")
+    assert_close(scores, against_the_last(BASELINES), 1e-5)
+    assert len(prepared) == 2
+    assert mapping is dict or inputs.reads == {"a": 1, "b": 1}
+
+
+@pytest.mark.slow
+def test_confounders_by_layer_among_others_in_streams_and_in_halves():
+    both = {layer: Confounders(z, Y[:, :1]) for layer, z in BASELINES.items()}
+    options = {"inputs": Confounders(BASELINES, Y[:, :1]), "match": "layer"}
+    scores = sweep(CHECKPOINTS, CHECKPOINTS[3], resamples=10, key=jax.random.key(0), **options)
+    assert_close(scores.sel(resample=0), against_the_last(both), 1e-5)
+    streamed = jdsim.stream([(CHECKPOINTS, CHECKPOINTS[3], BASELINES)], match="layer")
+    assert_close(streamed, against_the_last(BASELINES), 1e-4)
+
+
+def test_keys_that_could_be_models_or_layers():
+    models = {"a": CHECKPOINTS[1], "b": CHECKPOINTS[2]}
+    with pytest.warns(UserWarning, match="either the models or the layers"):
+        scores = sweep(models, {"y": Y}, inputs=BASELINES, inputs_y=Z)
+    assert_close(scores.loc["b", "a"], reference.dcka(CHECKPOINTS[2]["a"], Y, Z**2, Z), 1e-5)
+    sweep(models, inputs=dict.fromkeys(models, BASELINES))
+    with pytest.raises(ValueError, match=r"no confounder for xs\[...\]\['b'\]"):
+        sweep(CHECKPOINTS, inputs={"a": Z})
+
+
+class Angular:
+    def score(self, a, b):
+        return jnp.arccos(super().score(a, b))
+
+
+class Squaring:
+    def embed(self, x):
+        return super().embed(x**2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Angle(Angular, CKA):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class OfSquares(Squaring, CKA):
+    pass
+
+
+class AngleOfSquares(Angular, OfSquares):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted"),
+    [
+        (Angle, lambda x, y: np.arccos(reference.cka(x, y))),
+        (OfSquares, lambda x, y: reference.cka(x**2, y**2)),
+        (AngleOfSquares, lambda x, y: np.arccos(reference.cka(x**2, y**2))),
+    ],
+)
+def test_a_mixin_gets_its_own_answer_everywhere(kind, wanted):
+    measure, key, ys = kind(), jax.random.key(0), {0: Y, 1: Y**2}
+    row = [wanted(X, y) for y in ys.values()]
+    assert_close(measure(X, Y), row[0], 1e-5)
+    assert_close(pairwise([X], ys, measure=measure)[0], row, 1e-5)
+    assert_close(sweep({0: X}, ys, measure=measure, precision="fast")[0], row, 1e-3)
+    order = np.asarray(jax.random.permutation(jax.random.fold_in(key, 2), 60))
+    test = jdsim.permutation_test(X, Y, measure=measure, key=key, resamples=19)
+    assert_close(test.samples[2], wanted(X, Y[order]), 1e-5)
+    assert np.isfinite(pairwise([X, X**2], measure=measure)).all()
+    with pytest.raises(ValueError, match="cannot be streamed"):
+        jdsim.stream([(X, Y)], measure=measure)
+
+
+def test_a_mixin_inside_and_on_a_deconfounded_measure():
+    wanted = [[np.arccos(reference.dcka(X, y, Z)) for y in (Y, Y**2)]]
+    for measure in (Deconfounded(Angle()), type("DeconfoundedAngle", (Angular, DCKA), {})()):
+        assert_close(pairwise([X], [Y, Y**2], inputs=Z, measure=measure), wanted, 1e-5)
+
+
+def test_a_cuda_tensor_comes_over_by_dlpack(monkeypatch):
+    """A CPU tensor that claims to be on a GPU, and a JAX that calls its CPU one."""
+    torch = pytest.importorskip("torch")
+
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+        device = types.SimpleNamespace(index=jax.devices()[0].local_hardware_id)
+
+        def cpu(self):
+            raise AssertionError("it went through the host")
+
+        def clone(self):
+            return self.as_subclass(torch.Tensor).clone()
+
+    monkeypatch.setattr(jax, "local_devices", lambda backend=None: jax.devices())
+    x = torch.from_numpy(X.T.copy()).T.bfloat16().requires_grad_()
+    wanted = expected(DCKA(), x.detach().float().numpy(), Y, Z)
+    assert_close(jdsim.dcka(x.as_subclass(OnGpu), Y, Z), wanted, 1e-5)
+    assert_close(sweep({0: x.as_subclass(OnGpu)}, {0: Y}, inputs=Z), wanted, 1e-5)
