@@ -28,7 +28,9 @@ def _unit(x):
 
 
 def _singular_values(a, b):
-    return scipy.linalg.svdvals((b.T @ a).T, overwrite_a=True, check_finite=False)
+    # NumPy and SciPy each have BLAS threads of their own. Taking turns, they would halve the speed.
+    cross = scipy.linalg.blas.sgemm(1, a, b, trans_a=True)
+    return scipy.linalg.svdvals(cross, overwrite_a=True, check_finite=False)
 
 
 def _basis(x):
@@ -81,7 +83,10 @@ def _left_out_r2(a, b):
 
 
 LOOPS = {
-    "Procrustes": (_unit, lambda a, b: _singular_values(a, b).sum()),
+    "Procrustes": (
+        lambda x: np.asfortranarray(_unit(x)),
+        lambda a, b: _singular_values(a, b).sum(),
+    ),
     "CCA": (_basis, lambda a, b: _singular_values(a, b).mean()),
     "MutualKNN": (_neighbours, lambda a, b: (a[:, :, None] == b[:, None]).sum() / a.size),
     "DistanceCorrelation": (_centered_distances, lambda a, b: _dot(a, b) ** 0.5),
@@ -104,7 +109,7 @@ def ours(name):
 def table(name, report):
     work = f"{name} of 12×12 layers, 5,000 / 768"
     own = report.time(work, "jdsim", time_jax, partial(ours, name), layers)
-    report.race(work, own, "SciPy", partial(loop, name), layers, 3)
+    report.race(work, own, "SciPy", partial(loop, name), layers, 2)
 
 
 CASES = {name: partial(table, name) for name in LOOPS}

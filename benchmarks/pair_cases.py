@@ -62,7 +62,8 @@ def against_peers(name, size, targets, report):
 def cka_table(report):
     work, load = "CKA of 8×8 layers, n = 10,000", partial(blocks, report.images, 10_000)
     own = report.time(work, "jdsim", time_jax, partial(ours, "pairwise"), load)
-    report.race(work, own, "pytorch-cka", peers.pytorch_cka, load, 20)
+    report.race(work, own, "pytorch-cka", peers.pytorch_cka, load, 22)
+    report.judge(work, own.compile_seconds, " s of compiling", at_most=4)
 
 
 def scaling(report):

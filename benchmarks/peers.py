@@ -33,12 +33,36 @@ def numpy_dcka_table(xs: list[np.ndarray], ys: list[np.ndarray], inputs: np.ndar
         values, vectors = scipy.linalg.eigh(k.T, overwrite_a=True, check_finite=False, **options)
         return vectors[:, -p:] * np.sqrt(np.maximum(values[-p:], 0))
 
+    return _cka_of_centered(*(list(map(factor, side)) for side in (xs, ys)))
+
+
+def _cka_of_centered(xs: list[np.ndarray], ys: list[np.ndarray]) -> np.ndarray:
     def hsic(a: np.ndarray, b: np.ndarray) -> float:
         cross = a.T @ b
         return _dot(cross, cross)
 
-    left, right = ([b / hsic(b, b) ** 0.25 for b in map(factor, side)] for side in (xs, ys))
-    return np.array([[hsic(a, b) for b in right] for a in left])
+    norms = [np.sqrt([hsic(x, x) for x in side]) for side in (xs, ys)]
+    return np.array([[hsic(a, b) for b in ys] for a in xs]) / np.outer(*norms)
+
+
+def numpy_cka_by_grams(xs: list[np.ndarray], ys: list[np.ndarray]) -> np.ndarray:
+    """Form each Gram once, stack them, and multiply the two stacks."""
+
+    def stack(side: list[np.ndarray]) -> np.ndarray:
+        n = len(side[0])
+        grams = np.empty((len(side), n, n), np.float32)
+        for gram, x in zip(grams, side, strict=True):
+            x = x - x.mean(0)
+            np.matmul(x, x.T, out=gram)
+        return grams
+
+    a, b = stack(xs), stack(ys)
+    norms = [np.sqrt([_dot(gram, gram) for gram in side]) for side in (a, b)]
+    return a.reshape(len(a), -1) @ b.reshape(len(b), -1).T / np.outer(*norms)
+
+
+def numpy_cka_by_pairs(xs: list[np.ndarray], ys: list[np.ndarray]) -> np.ndarray:
+    return _cka_of_centered(*([x - x.mean(0) for x in side] for side in (xs, ys)))
 
 
 def scipy_drsa(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:

@@ -10,6 +10,7 @@ import pair_cases
 import process_cases
 import stats_cases
 import sweep_cases
+import table_cases
 import training_cases
 from report import Report
 from timing import isolated
@@ -19,6 +20,7 @@ CASES = (
     | pair_cases.CASES
     | measure_cases.CASES
     | sweep_cases.CASES
+    | table_cases.CASES
     | stats_cases.CASES
     | training_cases.CASES
 )

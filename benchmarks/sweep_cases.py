@@ -1,7 +1,6 @@
 """Sweeps, streams and stores, timed as a user calls them: NumPy arrays in, a labelled array out."""
 
 import dataclasses
-import statistics
 import tempfile
 import threading
 import time
@@ -57,66 +56,6 @@ def against_simtorch(report):
     own = report.time(work, "jdsim", time_sweep, None, load)
     # Its time is six n×n decompositions for every pair, whatever the widths.
     report.race(work, own, "simtorch", simtorch_last_pair, load, 100, share=1 / 64)
-
-
-def phases(xs, ys, **options):
-    """The seconds that one sweep spends reading and preparing, and then comparing."""
-    import jdsim
-    from jdsim.sweeps.phases import Run
-
-    marks, survey = [time.perf_counter()], Run._survey
-
-    def marked(*arguments):
-        result = survey(*arguments)
-        marks.append(time.perf_counter())
-        return result
-
-    with mock.patch.object(Run, "_survey", marked):
-        jdsim.sweep(xs, ys, progress=False, **options)
-    return np.diff([*marks, time.perf_counter()])
-
-
-def product_rate():
-    """Operations a second in a square float32 product."""
-    import jax
-
-    a = jax.numpy.ones((N, N))
-    product = jax.jit(partial(jax.numpy.matmul, precision="highest"))
-    return 2 * N**3 / time_warm(lambda: product(a, a).block_until_ready(), 0).seconds
-
-
-def measure_growth(images):
-    import jdsim
-    from jdsim.core import steps
-
-    xs, ys, inputs = layers(images)
-    few = statistics.median([phases(xs, ys, inputs=inputs)[0] for _ in range(3)][1:])
-    xs, ys, inputs = layers(images, copies=10)
-    many, comparing = [phases(xs, ys, inputs=inputs) for _ in range(2)][-1]
-    columns = sum(x.shape[1] for x in xs.values())
-
-    n = 1000
-    small = [{name: x[:n, :64] for name, x in side.items()} for side in (xs, ys)]
-    measure = jdsim.RSA(correlation="pearson")
-    _, dense = [phases(*small, measure=measure) for _ in range(2)][-1]
-    stacks = [steps.prepare_stack(measure, list(side.values()), None, None) for side in small]
-    resident = time_warm(lambda: steps.compare_stacks(measure, *stacks).block_until_ready(), 0)
-    operations = n * (n - 1) * len(xs) ** 2
-    rates = {
-        "dCKA factors, n = 3,000, in a sweep": 2 * N * columns**2 / comparing,
-        "RSA triangles, n = 1,000, once stacked": operations / resident.seconds,
-        "RSA triangles, n = 1,000, in a sweep": operations / dense,
-    }
-    return few, many, rates, product_rate()
-
-
-def growth(report):
-    few, many, rates, peak = isolated(measure_growth, report.images)
-    work = f"preparing 8×8, then 80×80 ({few:.1f} s, {many:.1f} s)"
-    report.judge(work, many / few, "× the time", at_most=11)
-    for form, rate in rates.items():
-        work = f"comparing 80×80 {form} ({rate / 1e9:.0f} of {peak / 1e9:.0f} GFLOP/s)"
-        report.judge(work, rate / peak, "× the product rate", at_least=0.5)
 
 
 def time_once(call, baseline=0):
@@ -208,7 +147,6 @@ def rerun(report):
 
 CASES = {
     "sweep": against_simtorch,
-    "growth": growth,
     "stream": long_stream,
     "memory-maps": memory_maps,
     "rerun": rerun,
