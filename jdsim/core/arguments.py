@@ -5,6 +5,7 @@ All checks run before compilation and allocate nothing on the device.
 
 import math
 import numbers
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jdsim.core.confounders import members_of
-from jdsim.linalg.devices import cuda_device
+from jdsim.linalg.devices import cuda_device, current_device
 
 # A JAX or NumPy array, a torch tensor, or nested lists of numbers.
 Data = Any
@@ -54,11 +55,15 @@ def as_array(value: Data, name: str) -> Shaped[Array | np.ndarray, "..."]:
 
 
 def from_cuda(value: Data) -> Data:
-    """A CUDA tensor as a JAX array on its GPU. One that JAX would narrow is left for the host."""
+    """A CUDA tensor as a JAX array, by DLPack. One that JAX would narrow is left for the host."""
     if not cuda_device(value) or value.itemsize > (4 if value.is_floating_point() else 2):
         return value
-    # A copy, since the caller may overwrite the tensor while JAX still works on it.
-    return jax.dlpack.from_dlpack(value.detach().clone().contiguous())
+    # torch exports only from its current GPU. It is a copy, since the caller may overwrite the
+    # tensor while JAX still works on it.
+    with sys.modules["torch"].cuda.device_of(value):
+        array = jax.dlpack.from_dlpack(value.detach().clone().contiguous())
+    # The tensors of one call may be on several GPUs.
+    return jax.device_put(array, current_device())
 
 
 def _leaves(value: Data) -> list[Data]:

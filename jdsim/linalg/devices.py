@@ -19,13 +19,12 @@ def current_device() -> jax.Device:
 
 
 def own_device(*values: Any) -> jax.Device:
-    """That of the first array among them that has one. Host arrays and traced ones have none."""
-    for value in _arrays(values):
-        if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
-            return min(value.sharding.addressable_devices, key=attrgetter("id"))
-        if device := cuda_device(value):
-            return device
-    return current_device()
+    """That of the first JAX array among them, or else of the first CUDA tensor, if there is one."""
+    arrays = list(_arrays(values))
+    for array in arrays:
+        if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+            return min(array.sharding.addressable_devices, key=attrgetter("id"))
+    return next(filter(None, map(cuda_device, arrays)), None) or current_device()
 
 
 def cuda_device(tensor: Any) -> jax.Device | None:
