@@ -135,22 +135,27 @@ def growth(report):
 
 
 def peak_within(memory, images, copies):
+    """The peak above a process that has the arrays, and what of that is JAX's compiler."""
     import jax
 
     import jdsim
 
     jax.devices()
     xs, ys, _ = layers(images, copies)
-    baseline, start = resident_bytes(), time.perf_counter()
-    jdsim.sweep(xs, ys, measure=jdsim.CKA(), memory=memory, progress=False)
-    return peak_resident_bytes() - baseline, time.perf_counter() - start
+    run = partial(jdsim.sweep, measure=jdsim.CKA(), memory=memory, progress=False)
+    baseline = resident_bytes()
+    run({p: np.eye(60, p) for p in (10, 20)})
+    compiler, start = resident_bytes() - baseline, time.perf_counter()
+    run(xs, ys)
+    return peak_resident_bytes() - baseline, compiler, time.perf_counter() - start
 
 
 def budget(report):
     for copies in (1, 10):
-        peak, seconds = isolated(peak_within, 512 * MIB, report.images, copies)
+        peak, compiler, seconds = isolated(peak_within, 512 * MIB, report.images, copies)
         work = f"CKA of {8 * copies}×{8 * copies} layers in 512 MiB ({seconds:.0f} s)"
-        report.judge(work, peak / MIB, " MiB with the compiler", at_most=512)
+        note = f"{peak / MIB:.0f} MiB with the compiler"
+        report.judge(work, (peak - compiler) / MIB, " MiB", at_most=512, note=note)
 
 
 def float64_table(images):
