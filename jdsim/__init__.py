@@ -29,6 +29,10 @@ from jdsim.training.loss import dcka_loss
 from jdsim.training.regularizer import dcka_regularizer
 
 if TYPE_CHECKING:
+    from jdsim import datasets as datasets
+    from jdsim import io as io
+    from jdsim import models as models
+    from jdsim import plot as plot
     from jdsim.capturing.baseline import baseline
     from jdsim.capturing.capture import capture
     from jdsim.hub.compare import compare
@@ -74,7 +78,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Flax is loaded only for those who capture.
+    # These need Flax, matplotlib or xarray, which take long to import.
+    if name in ("datasets", "io", "models", "plot"):
+        return importlib.import_module(f"jdsim.{name}")
     if package := {"baseline": "capturing", "capture": "capturing", "compare": "hub"}.get(name):
         return getattr(importlib.import_module(f"jdsim.{package}.{name}"), name)
     raise AttributeError(f"module 'jdsim' has no attribute {name!r}")

@@ -1,5 +1,8 @@
 """Expected layers come from calling the modules one by one."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 from cases import assert_close, gaussian
@@ -88,3 +91,15 @@ def test_the_model_stays_as_it_was():
     assert not any(m._forward_hooks or m._forward_pre_hooks for m in model.modules())
     capture(model, x, update_state=True)
     assert_close(model[0].running_mean, x.mean(0), 1e-6)
+
+
+@pytest.mark.slow
+def test_flax_is_not_imported():
+    program = """
+import sys, jax, jdsim, torch
+model, x = torch.nn.Sequential(torch.nn.Linear(3, 4)), torch.randn(20, 3)
+assert jdsim.capture(model, x)["0"].shape == (20, 4)
+assert len(jdsim.baseline(model, x, key=jax.random.key(0))["0"]) == 20
+assert "flax" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -178,7 +178,8 @@ def test_import_is_light_and_changes_no_setting():
     program = (
         "import sys, jax; before = dict(jax.config.values); import jdsim\n"
         "assert not {'flax', 'xarray', 'matplotlib', 'torch'} & set(sys.modules)\n"
-        "assert before.items() <= jax.config.values.items()"
+        "assert before.items() <= jax.config.values.items()\n"
+        "jdsim.plot.heatmap, jdsim.io.load, jdsim.models.ResNet, jdsim.datasets.cifar10"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 from tqdm.auto import tqdm
 
-from jdsim.capturing import flax_pass
 from jdsim.capturing.axes import as_layouts
 from jdsim.capturing.batches import (
     Batch,
@@ -157,6 +156,8 @@ def capture(
 
 def _runner(model: Any, wanted: Wanted) -> Callable[[Batch], Pass]:
     if not is_torch(model):
+        from jdsim.capturing import flax_pass
+
         return partial(flax_pass.run, model, wanted)
     from jdsim.capturing import torch_pass
 

@@ -4,12 +4,11 @@ import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from flax import linen
 from jaxtyping import PRNGKeyArray
 
 from jdsim.capturing.batches import Batch, batches, is_stream
 from jdsim.capturing.capture import capture
-from jdsim.capturing.libraries import is_torch
+from jdsim.capturing.libraries import is_a, is_torch
 from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import as_array
 from jdsim.storage.sources import digest
@@ -32,7 +31,7 @@ class Copies:
         self.model, self.options = model, dict(options)
         self.args = (_SameEachTime(args[0]),) if is_stream(args) else args
         self._randomize = randomize
-        if randomize is untrained and isinstance(model, linen.Module):
+        if randomize is untrained and is_a(model, "flax.linen"):
             given = Batch(args, dict(options.get("model_kwargs") or {}), None)
             example = next(
                 batches(model, given, options.get("batch_size"), options.get("batch_args"))[0],

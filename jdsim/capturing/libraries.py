@@ -1,18 +1,21 @@
-"""Tell which library a model is from, without importing PyTorch for those who do not use it."""
+"""Tell which library a model is from, without importing one that the user does not use."""
 
 import sys
 from typing import Any
 
-from flax import linen, nnx
+
+def is_a(model: Any, library: str, name: str = "Module") -> bool:
+    """`isinstance` for a class of a library. No model is from one that was never imported."""
+    return library in sys.modules and isinstance(model, getattr(sys.modules[library], name))
 
 
 def is_torch(model: Any) -> bool:
     """True for a PyTorch module, False for a Flax one, and an error for anything else."""
-    if isinstance(model, linen.Module) and model.scope is None:
+    if is_a(model, "flax.linen") and model.scope is None:
         raise TypeError("the Linen module has no variables. Pass model.bind(variables).")
-    if isinstance(model, nnx.Module | linen.Module):
+    if is_a(model, "flax.nnx") or is_a(model, "flax.linen"):
         return False
-    if "torch" in sys.modules and isinstance(model, sys.modules["torch"].nn.Module):
+    if is_a(model, "torch.nn"):
         return True
     raise TypeError(
         f"model is a {type(model).__name__}, but must be a Flax NNX module, a bound Linen module "

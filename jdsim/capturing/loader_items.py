@@ -6,7 +6,7 @@ from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
 
-from flax import nnx
+from jdsim.capturing.libraries import is_a
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _LABEL_KEYS = "label", "labels"
@@ -36,7 +36,7 @@ def from_item(model: Any, item: Any, batch_args: int | None) -> tuple[tuple, dic
 
 def _inner(model: Any) -> Any:
     """The module whose signature counts, inside wrappers that pass on whatever they get."""
-    if isinstance(model, nnx.Sequential) and isinstance(model.layers[0], nnx.Module):
+    if is_a(model, "flax.nnx", "Sequential") and is_a(model.layers[0], "flax.nnx"):
         return _inner(model.layers[0])
     wrappers = {
         "OptimizedModule": "_orig_mod",

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jdsim.capturing import flax_copies
 from jdsim.capturing.libraries import is_torch
 from jdsim.core.draws import as_key
 
@@ -92,6 +91,8 @@ def permute_weights(model: Model, key: PRNGKeyArray) -> Model:
 
 def _library(model: Any) -> ModuleType:
     if not is_torch(model):
+        from jdsim.capturing import flax_copies
+
         return flax_copies
     from jdsim.capturing import torch_copies
 

@@ -141,7 +141,8 @@ class Protocol:
         """Embed what `data_kind` has cleaned. Here it guards `embed` against data with no score."""
         assert isinstance(x, jax.Array)
         varies = spread(x) > 0
-        # Harmless rows in place of constant ones keep NaN out of other layers' gradients.
+        # `embed` may divide by zero on a constant layer, and that NaN would reach the gradients of
+        # other layers. So it gets made-up rows instead, and its result is then discarded.
         harmless = jnp.sin(jnp.arange(x.size, dtype=x.dtype) ** 2).reshape(x.shape)
         value = jax.tree.map(jnp.asarray, self.embed(jnp.where(varies, x, harmless)))
         has_nan = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(value)]
