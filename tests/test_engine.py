@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_close, cosines, equations, expected, gaussian, networks, triple
+from cases import CKA_FAMILY, assert_close, cosines, equations, expected, gaussian, networks, triple
 from test_sweep import OnDemand
 
 import jdsim
@@ -18,12 +18,9 @@ from jdsim.sweeps import kernels, plan
 from jdsim.sweeps.hosts import Hosts
 
 X, Y, Z = triple()
+FACTORED = "auto", "lowrank"
 LINEAR = [
-    CKA(),
-    CKA(debiased=True),
-    DCKA(method="lowrank"),
-    DCKA(psd=False),
-    DCKA(psd=False, debiased=True),
+    m for m in CKA_FAMILY if m.kernel == "linear" and getattr(m, "method", "auto") in FACTORED
 ]
 
 
