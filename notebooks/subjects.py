@@ -19,7 +19,7 @@ from workbench import cached, cifar10, image_domain, pick, stack, stsb
 from jdsim import capture, models
 from jdsim.capturing.baseline import mean_gram_factor
 from jdsim.capturing.standardizing import standardized
-from jdsim.hub.blocks import repeated_blocks
+from jdsim.hub.repeated_blocks import repeated_blocks
 
 ROWS = pick(paper=300, quick=200, smoke=32)
 SEEDS = range(pick(paper=24, quick=12, smoke=6))

@@ -47,7 +47,7 @@ from jdsim.core import columns, steps
 from jdsim.core.draws import half_sample
 from jdsim.linalg.column_sums import ColumnSum
 from jdsim.selftest import reference
-from jdsim.sweeps import kernels
+from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.placement import Split, Spread
 from jdsim.sweeps.plan import Plan
@@ -96,7 +96,7 @@ def memory_falls():
         xs = jax.ShapeDtypeStruct((32, 1000, 64), np.float32)
         stack = jax.eval_shape(jax.vmap(CKA().prepare), xs)
         stack, wanted = abstract((stack, np.ones((32, 32), bool)), NamedSharding(mesh, P(AXIS)))
-        return device_bytes(kernels.compare.lower(CKA(), mesh, [stack], [stack], wanted))
+        return device_bytes(programs.compare.lower(CKA(), mesh, [stack], [stack], wanted))
 
     one, two, four = np.array([comparing(count) for count in (1, 2, 4)])
     print("MiB a device to compare:", *(np.round(b / 2**20, 1) for b in (one, two, four)))
@@ -155,14 +155,14 @@ def split_matrix():
         assert_never_whole(project.lower(sharded), n)
         assert_close(project(sharded), reference.project_psd(np.float64(m + m.T) / 2), 1e-3)
 
-    rows, whole = kernels.by_rows(MESH, 2), kernels.by_rows(MESH, 0)
+    rows, whole = programs.by_rows(MESH, 2), programs.by_rows(MESH, 0)
     block = abstract(gaussian(n, 30), rows)
     summed = ColumnSum(abstract(m, rows), *abstract((np.float32(1), np.True_), whole))
     mask = abstract(np.ones(n, bool), whole)
     for measure in (DCKA(method="polynomial"), DCKA(kernel="rbf", method="polynomial")):
         assert_never_whole(columns.add_block.lower(measure.data_kind, summed, block, mask), n)
         assert_never_whole(steps.prepare_inputs.lower(measure, summed, mask), n)
-        assert_never_whole(kernels.prepare_split.lower(measure, MESH, summed, summed, mask), n)
+        assert_never_whole(programs.prepare_split.lower(measure, MESH, summed, summed, mask), n)
 
 
 def split_sweep(store=None):

@@ -14,7 +14,7 @@ import jdsim
 from jdsim import CKA, DCKA, RSA, Confounders, Deconfounded, pairwise, sweep
 from jdsim.core import engine, steps
 from jdsim.selftest import reference
-from jdsim.sweeps import kernels, plan
+from jdsim.sweeps import plan, programs
 from jdsim.sweeps.hosts import Hosts
 
 X, Y, Z = triple()
@@ -126,7 +126,7 @@ def test_a_block_takes_no_more_memory_than_the_plan_allows(measure, n, widths):
         for p in widths
     ]
     mesh = Hosts(jax.devices()[:1]).mesh
-    used = kernels.compare.lower(measure, mesh, edge, edge, None).compile().memory_analysis()
+    used = programs.compare.lower(measure, mesh, edge, edge, None).compile().memory_analysis()
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(edge))
     assert used.argument_size_in_bytes + used.temp_size_in_bytes <= 8 * size
 

@@ -23,7 +23,7 @@ timm, transformers = map(pytest.importorskip, ["timm", "transformers"])
 
 from safetensors.torch import save_file  # noqa: E402
 
-from jdsim.hub.blocks import repeated_blocks  # noqa: E402
+from jdsim.hub.repeated_blocks import repeated_blocks  # noqa: E402
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 WORDS = np.random.default_rng(0).integers(1, 30, (20, 9))

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 from jdsim import CKA, DCKA, DRSA, RSA
 from jdsim.linalg.column_sums import ColumnSum
-from jdsim.sweeps import kernels
+from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import AXIS
 
 TPU_POD = AbstractMesh((8,), (AXIS,), (AxisType.Auto,))
@@ -83,14 +83,14 @@ def export(kernel, measure, *arguments):
 def test_kernels_export_for_a_tpu_mesh(measure):
     xs, inputs = (jax.ShapeDtypeStruct(s, np.float32) for s in [(8, 2000, 64), (2000, 768)])
     shared = on_pod(jax.eval_shape(measure.prepare_inputs, inputs))
-    stack = on_pod(export(kernels.prepare_each, measure, (on_pod(xs, AXIS), None), shared), AXIS)
+    stack = on_pod(export(programs.prepare_each, measure, (on_pod(xs, AXIS), None), shared), AXIS)
     for count in (1, 8):  # by pairs, and by tiles
         edge, wanted = [stack] * count, on_pod(np.ones((8 * count, 8 * count), bool), AXIS)
-        assert export(kernels.compare, measure, edge, edge, wanted).shape == wanted.shape
+        assert export(programs.compare, measure, edge, edge, wanted).shape == wanted.shape
 
 
 def test_the_sharded_matrix_exports_for_a_tpu_mesh():
     matrix = on_pod(jax.ShapeDtypeStruct((50_000, 50_000), np.float32), AXIS)
     summed = ColumnSum(matrix, *on_pod((np.float32(1), np.True_)))
-    prepared = export(kernels.prepare_split, DCKA(method="polynomial"), summed, summed, None)
+    prepared = export(programs.prepare_split, DCKA(method="polynomial"), summed, summed, None)
     assert prepared.value.form.matrix.shape == (1, 50_000, 50_000)

@@ -14,7 +14,7 @@ from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
 from jdsim.stats.intervals import sweep_intervals
 from jdsim.stats.protocols import detection
-from jdsim.sweeps import kernels
+from jdsim.sweeps import programs
 
 KEY = jax.random.key(0)
 X, Y, Z = triple(31, 40, 40, 32)
@@ -68,7 +68,7 @@ def test_a_store_resumes_halves_and_loads_whole_scores(tmp_path, monkeypatch):
     assert (other[..., 1:] != first[..., 1:]).all()
     grown = resampled({"x": X, "new": X**2}, {"y": Y}, store=tmp_path)
     assert_close(grown[1, 0], wanted(X**2, Y, Z), 1e-5)
-    monkeypatch.delattr(kernels, "prepare_each")
+    monkeypatch.delattr(programs, "prepare_each")
     assert resampled({"x": X}, {"y": Y}, store=tmp_path).identical(first)
 
 

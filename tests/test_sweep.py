@@ -15,7 +15,7 @@ import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, sweep
 from jdsim.core import columns
 from jdsim.selftest import reference
-from jdsim.sweeps import kernels, plan
+from jdsim.sweeps import plan, programs
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.plan import Plan
 
@@ -198,9 +198,9 @@ def test_large_dense_layers():
 
 
 def test_equal_shapes_share_one_compilation():
-    kernels.prepare_each.clear_cache()
+    programs.prepare_each.clear_cache()
     sweep({i: X + gaussian(60, 20, seed=i) for i in range(19)}, measure=CKA())
-    assert kernels.prepare_each._cache_size() == 1
+    assert programs.prepare_each._cache_size() == 1
 
 
 @pytest.mark.parametrize(
@@ -250,13 +250,13 @@ def test_wide_memory_maps_are_read_in_column_blocks(measure, tmp_path, monkeypat
 def test_the_plan_bounds_what_the_compiler_allocates(measure, n, p, p0):
     x, own = (jax.ShapeDtypeStruct((n, w), np.float32) if w else None for w in (p, p0))
     mesh = Hosts(jax.devices()[:1]).mesh
-    used = kernels.prepare_each.lower(measure, mesh, (x, own), None).compile().memory_analysis()
+    used = programs.prepare_each.lower(measure, mesh, (x, own), None).compile().memory_analysis()
     total = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
     assert total <= 0.75 * Plan(measure, 2**34).needed_bytes(n, p, p0, 4) <= 6 * total
 
 
 def test_what_cannot_fit_is_refused_before_any_work(monkeypatch):
-    monkeypatch.setattr(kernels, "prepare_each", None)
+    monkeypatch.setattr(programs, "prepare_each", None)
     many = np.broadcast_to(np.float32(1), (500_000, 8))
     with pytest.raises(ValueError, match=r"xs\['a'\].*500,000 rows.*GiB.*sample of the rows"):
         sweep({"a": many}, measure=RSA())

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import UInt8
 
 from jdsim.core.arguments import check_choice
-from jdsim.datasets.files import Folder, locate, reading
+from jdsim.datasets.downloads import Folder, locate, reading
 from jdsim.datasets.images import Images
 
 CORRUPTIONS = (

@@ -11,7 +11,7 @@ from jaxtyping import Int, UInt8
 from PIL import Image, ImageOps
 
 from jdsim.core.arguments import check_choice, check_count, describe_bytes
-from jdsim.datasets.files import Folder, locate, reading, search
+from jdsim.datasets.downloads import Folder, locate, reading, search
 
 Split = Literal["train", "test"]
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jdsim.core.arguments import check_choice
-from jdsim.datasets.files import Folder, locate, reading
+from jdsim.datasets.downloads import Folder, locate, reading
 
 _STSB = "https://raw.githubusercontent.com/PhilipMay/stsb-multi-mt/30de0dec/data"
 _LANGUAGES = ["de", "en", "es", "fr", "it", "ja", "nl", "pl", "pt", "ru", "zh"]

@@ -45,7 +45,7 @@ class Subject:
         device: str | None,
     ) -> None:
         try:
-            from jdsim.hub import blocks, published
+            from jdsim.hub import published, repeated_blocks
         except ModuleNotFoundError as error:
             raise ValueError(
                 f"running a published model needs {error.name}: install jdsim's extra [hub]."
@@ -57,7 +57,7 @@ class Subject:
         self._batches = published.Batches(self.published.encode, len(examples.items), batch_size)
         is_text = examples.kind == "text"
         chosen = [layers] if isinstance(layers, str) else list(layers or [])
-        if not (chosen := chosen or blocks.repeated_blocks(self.published.model)):
+        if not (chosen := chosen or repeated_blocks.repeated_blocks(self.published.model)):
             raise ValueError(f"found no repeated blocks in {source}. Name its layers.")
         self.options: dict[str, Any] = {
             "layers": chosen,

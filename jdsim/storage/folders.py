@@ -5,7 +5,7 @@ import fnmatch
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 
-from jdsim.storage import tables
+from jdsim.storage import csv_layer
 from jdsim.storage.layer_folder import INDEX, read_index
 from jdsim.storage.natural_order import natural
 from jdsim.storage.readers import (
@@ -19,7 +19,7 @@ from jdsim.storage.readers import (
 from jdsim.storage.sources import Archive, Source, in_memory, stand_in
 from jdsim.storage.store import is_store
 
-_SUFFIXES = [*READERS, *tables.SUFFIXES]
+_SUFFIXES = [*READERS, *csv_layer.SUFFIXES]
 _FORMATS = f"{', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}"
 # Beside these, a table or a checkpoint is taken for something else than activations.
 _ARRAY_SUFFIXES = ".npy", ".npz", ".safetensors"
@@ -41,7 +41,7 @@ def _load(path: Path, names: Sequence[str], depth: int) -> Source | Archive:
         raise ValueError(f"{path} is one model's folder, so it must hold a file for each layer.")
     # In a folder, `names` picks among the tables, and not among their columns.
     loaded = {
-        name: _load(member, () if member.suffix.lower() in tables.SUFFIXES else names, depth + 1)
+        name: _load(member, () if member.suffix.lower() in csv_layer.SUFFIXES else names, depth + 1)
         for name, member in members.items()
     }
     layers = {name: one for name, one in loaded.items() if isinstance(one, Source)}
@@ -86,7 +86,7 @@ def _load_file(path: Path, names: Sequence[str]) -> Source | Archive:
     if suffix not in _SUFFIXES:
         raise ValueError(f"{path} is not a {_FORMATS} file, or a folder of them.")
     with reading(path):
-        contents = _table(path, names) if suffix in tables.SUFFIXES else READERS[suffix](path)
+        contents = _table(path, names) if suffix in csv_layer.SUFFIXES else READERS[suffix](path)
     if isinstance(contents, Stored):
         return _source(path, str(path), contents)
     picked = _picked(path, list(contents), names)
@@ -104,7 +104,7 @@ def _load_file(path: Path, names: Sequence[str]) -> Source | Archive:
 
 
 def _table(path: Path, names: Sequence[str]) -> Contents:
-    table = tables.read_table(path, names)
+    table = csv_layer.read_table(path, names)
     return Stored(lambda: table, stand_in(table.shape, "float64"))
 
 

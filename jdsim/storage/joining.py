@@ -15,7 +15,7 @@ from jdsim.core.measure import Measure
 from jdsim.core.options import options
 from jdsim.storage.grid import Grid, Label
 from jdsim.storage.store import Record, Store
-from jdsim.storage.table import Table
+from jdsim.storage.known_scores import Table
 
 if TYPE_CHECKING:
     import xarray

@@ -13,7 +13,7 @@ from jdsim.core import steps
 from jdsim.core.arguments import Checked
 from jdsim.core.columns import sum_columns
 from jdsim.core.prepared import Prepared, PreparedInputs
-from jdsim.sweeps import kernels
+from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.plan import Plan
 
@@ -52,11 +52,11 @@ class Spread:
         """Start on up to one item for each device, all of one shape. Each gives a stack of one."""
         measure, mesh = self.plan.measure, self._local_mesh
         if self.devices == 1:
-            return [kernels.prepare_each(measure, mesh, self.put(items[0], 0), shared)]
+            return [programs.prepare_each(measure, mesh, self.put(items[0], 0), shared)]
         # Devices with no item of their own repeat one.
         stacked = [jax.tree.map(lambda leaf: leaf[None], item) for item in items]
         parts = [self.put(stacked[d % len(items)], d) for d in range(self.devices)]
-        stack = kernels.prepare_each(measure, mesh, _from_parts(parts, mesh), shared)
+        stack = programs.prepare_each(measure, mesh, _from_parts(parts, mesh), shared)
         return [
             jax.tree.map(lambda a, d=d: a.addressable_data(d), stack) for d in range(len(items))
         ]
@@ -73,7 +73,7 @@ class Spread:
     ) -> Float[np.ndarray, "M N"]:
         mesh = self.hosts.mesh
         rows = None if wanted.all() else _sharded(wanted, NamedSharding(mesh, P(AXIS)))
-        return np.asarray(kernels.compare(self.plan.measure, mesh, left, right, rows))
+        return np.asarray(programs.compare(self.plan.measure, mesh, left, right, rows))
 
 
 class Split:
@@ -87,7 +87,7 @@ class Split:
         self._padding = -n % plan.shards
         self._mask = None
         if self._padding:
-            self._mask = _sharded(np.arange(n + self._padding) < n, kernels.by_rows(hosts.mesh, 1))
+            self._mask = _sharded(np.arange(n + self._padding) < n, programs.by_rows(hosts.mesh, 1))
 
     def together(self, read: Callable[[], T]) -> T:
         """The next step needs every host, so all must learn if one could not read."""
@@ -99,7 +99,7 @@ class Split:
         def place(block: Checked) -> Checked:
             columns = self._padding if kind.is_square else 0
             padded = np.pad(block, ((0, self._padding), (0, columns)))
-            return _sharded(padded, kernels.by_rows(self.hosts.mesh, 2))
+            return _sharded(padded, programs.by_rows(self.hosts.mesh, 2))
 
         if kind.is_square:
             return place(kind.for_device(array, name))
@@ -114,13 +114,13 @@ class Split:
     def prepare(self, items: Sequence[Item], shared: PreparedInputs | None) -> list[Prepared]:
         ((x, own),) = items
         inputs = shared if own is None else own
-        return [kernels.prepare_split(self.plan.measure, self.hosts.mesh, x, inputs, self._mask)]
+        return [programs.prepare_split(self.plan.measure, self.hosts.mesh, x, inputs, self._mask)]
 
     def put(self, stack: Prepared, device: int) -> Prepared:
         """A stack that was read from a file has only this host's rows."""
 
         def shard(leaf: Any) -> jax.Array:
-            sharding = kernels.by_rows(self.hosts.mesh, leaf.ndim - 1, None)
+            sharding = programs.by_rows(self.hosts.mesh, leaf.ndim - 1, None)
             return jax.make_array_from_process_local_data(sharding, leaf)
 
         return stack if isinstance(stack.defined, jax.Array) else jax.tree.map(shard, stack)
@@ -131,7 +131,7 @@ class Split:
     def compare(
         self, left: list[Prepared], right: list[Prepared] | None, wanted: Bool[np.ndarray, "1 1"]
     ) -> Float[np.ndarray, "1 1"]:
-        return np.asarray(kernels.compare(self.plan.measure, None, left, right, None))
+        return np.asarray(programs.compare(self.plan.measure, None, left, right, None))
 
 
 Placement = Spread | Split

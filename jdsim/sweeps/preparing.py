@@ -18,7 +18,7 @@ from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.core.row_labels import RowLabels
 from jdsim.storage.sources import Source, digest, stand_in, to_disk
 from jdsim.storage.store import key_for
-from jdsim.sweeps import kernels
+from jdsim.sweeps import programs
 from jdsim.sweeps.entries import Entry
 from jdsim.sweeps.placement import Item, Placement
 from jdsim.sweeps.shelf import Shelf
@@ -173,7 +173,7 @@ class Preparer:
             shared = confounder.on_devices
         values = self._placement.prepare(list(jobs.values()), shared)
         rounds = self._plan.may_round and engine.can_round(self._plan.measure, values[0])
-        started = [(value, kernels.rounded(value) if rounds else None) for value in values]
+        started = [(value, programs.rounded(value) if rounds else None) for value in values]
         self.shelve()
         self._running = dict(zip(jobs, started, strict=True))
 

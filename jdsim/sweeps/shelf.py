@@ -11,7 +11,7 @@ import numpy as np
 from jdsim.core.costs import Sizes
 from jdsim.core.prepared import Prepared
 from jdsim.storage.prepared_files import Outline, PreparedFiles
-from jdsim.sweeps import kernels
+from jdsim.sweeps import programs
 from jdsim.sweeps.placement import Placement
 
 
@@ -65,7 +65,7 @@ class Shelf:
         parts = [self._get(key, device) for key in keys]
         if len(keys) < size:
             parts += [self._placement.put(self._files.zeros(outline), device)] * (size - len(keys))
-        stack = kernels.concatenate(*parts) if size > 1 else parts[0]
+        stack = programs.concatenate(*parts) if size > 1 else parts[0]
         if is_here and all(self._held[key].keys == [key] for key in keys):
             self._held |= dict.fromkeys(keys, _Held(keys, stack, device))
         return stack
@@ -92,7 +92,7 @@ class Shelf:
         if key not in self._held:
             return self._placement.put(self._files.read(key, self.outlines[key].sizes), device)
         keys, stack, _ = self._held[key]
-        value = kernels.part(stack, keys.index(key)) if keys[1:] else stack
+        value = programs.part(stack, keys.index(key)) if keys[1:] else stack
         return self._placement.put(value, device)
 
     def _size(self, stack: Prepared) -> float:
