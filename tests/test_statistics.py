@@ -15,7 +15,7 @@ from test_hard_inputs import largest_array
 from jdsim import CKA, DCKA, DRSA, RSA, diagnose, interval, permutation_test
 from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
-from jdsim.stats import diagnostics, loading, permutations
+from jdsim.stats import diagnostics, loading
 
 KEY = jax.random.key(0)
 N = 41
@@ -120,7 +120,7 @@ def test_intervals_cover():
     assert 0.74 < np.mean((results.low <= target) & (target <= results.high)) < 0.88
 
 
-def test_keys_decide_and_budgets_do_not(monkeypatch):
+def test_keys_decide_and_budgets_do_not():
     def samples(key, **options):
         return permutation_test(*WIDE[:2], measure=CKA(), key=key, resamples=19, **options).samples
 
@@ -128,16 +128,12 @@ def test_keys_decide_and_budgets_do_not(monkeypatch):
     assert (first == samples(jax.random.PRNGKey(0))).all()
     assert (first != samples(jax.random.key(1))).all()
 
-    chunks, lax_map = [], jax.lax.map
-
-    def spy(function, batches):
-        chunks.append(batches.shape)
-        return lax_map(function, batches)
-
-    monkeypatch.setattr(jax.lax, "map", spy)
-    permutations._test.clear_cache()
-    assert_close(samples(KEY, memory="1MiB"), samples(KEY), 1e-6)
-    assert chunks == [(19, 1), (1, 19)]
+    small, large = (
+        jax.jit(partial(samples, memory=m)).lower(KEY).compile() for m in ("1MiB", None)
+    )
+    assert_close(small(KEY), first, 1e-6)
+    scratch = [program.memory_analysis().temp_size_in_bytes for program in (small, large)]
+    assert 2 * scratch[0] < scratch[1]
 
 
 def test_prepared_inputs():

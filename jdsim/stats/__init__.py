@@ -10,6 +10,7 @@ from jdsim.stats.intervals import Interval, interval, sweep_intervals
 from jdsim.stats.permutations import PermutationTest, permutation_test
 
 if TYPE_CHECKING:
+    from jdsim.stats.calibration import calibrate
     from jdsim.stats.null import null_test
     from jdsim.stats.protocols import (
         consistency,
@@ -25,6 +26,7 @@ __all__ = [
     "Interval",
     "NoiseCeiling",
     "PermutationTest",
+    "calibrate",
     "consistency",
     "detection",
     "diagnose",
@@ -45,7 +47,9 @@ def __getattr__(name: str) -> Any:
     # The others need xarray, SciPy or Flax, which `import jdsim` does not load.
     if name not in __all__:
         raise AttributeError(f"module 'jdsim.stats' has no attribute {name!r}")
-    module = {"null_test": "null", "random_network_scores": "random_networks"}.get(
-        name, "protocols"
-    )
-    return getattr(importlib.import_module(f"jdsim.stats.{module}"), name)
+    modules = {
+        "calibrate": "calibration",
+        "null_test": "null",
+        "random_network_scores": "random_networks",
+    }
+    return getattr(importlib.import_module(f"jdsim.stats.{modules.get(name, 'protocols')}"), name)

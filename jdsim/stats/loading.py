@@ -1,11 +1,13 @@
 """Bring arrays to the device in the form that is cheapest to resample, within a budget."""
 
 import math
+import statistics
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jdsim.core import checks
-from jdsim.core.arguments import Checked, Data, width, working_dtype
+from jdsim.core.arguments import Checked, Data, check_fits, width, working_dtype
 from jdsim.core.checks import Operand
 from jdsim.core.columns import sum_columns
 from jdsim.core.confounders import map_named
@@ -49,14 +51,33 @@ class Loader:
     ) -> "Loader":
         return cls(measure, checks.two_operands(x, y, inputs, inputs_y), memory)
 
-    def prefer_matrices(self) -> None:
-        """Load a plain pair as n×n matrices, if they fit and are the faster to reorder."""
-        (p, _), (q, _) = self._widths
-        if p * q <= _PRODUCTS_PER_GATHER * self.n or not self._plan.measure.data_kind.is_summable:
+    def prefer_matrices(self, xs: int) -> None:
+        """Load plain layers as n×n matrices, if they fit and are the faster to reorder.
+
+        The first `xs` operands stay as they are, and each of the others is reordered against them.
+        """
+        columns = [p for p, _ in self._widths]
+        products = sum(columns[:xs]) * statistics.mean(columns[xs:])
+        kind = self._plan.measure.data_kind
+        if products <= _PRODUCTS_PER_GATHER * self.n or not kind.is_summable:
             return
-        if self._plan.needed_bytes(self.n, self.n, 0, self._itemsize) <= self.limit:
-            self._widths = [(max(self.n, columns), 0) for columns in (p, q)]
+        work = self._plan.needed_bytes(self.n, self.n, 0, self._itemsize)
+        if work + self._held_bytes([self.n] * (xs - 1)) <= self.limit:
+            self._widths = [(max(self.n, p), 0) for p in columns]
             self._all_dense = True
+
+    def check_held(self, xs: int) -> None:
+        """Refuse if the first `xs` operands, once prepared, cannot all be held at once."""
+        cost = partial(self._plan.cost, self.n)
+        needed = self._held_bytes(
+            [self.n if cost(*w).is_dense else w[0] for w in self._widths[:xs]]
+        )
+        instead, limits = "fewer layers or a sample of the rows", "the measure's max_bytes"
+        check_fits(f"holding {xs} layers", self.n, needed, self.limit, instead, limits)
+
+    def _held_bytes(self, columns: list[int]) -> int:
+        """Prepared values of those widths, and as many reordered ones to score against them."""
+        return 2 * self.n * sum(columns) * self._itemsize
 
     def load(self, value: Data, name: str) -> Any:
         """An array as it is or, where its n×n matrix would be built each time, as that matrix."""
@@ -78,8 +99,9 @@ class Loader:
 
     def elements(self, rows: int) -> int:
         """The size of one draw of that many rows, as `map_stack` needs it to keep to the budget."""
-        needed = sum(self._plan.needed_bytes(rows, *w, self._itemsize) for w in self._widths)
-        return chunk_elements(needed, self._plan.memory)
+        needed = sorted(self._plan.needed_bytes(rows, *w, self._itemsize) for w in self._widths)
+        # A draw works on one pair at a time.
+        return chunk_elements(sum(needed[-2:]), self._plan.memory)
 
 
 def chunk_elements(needed_bytes: float, memory: float) -> int:

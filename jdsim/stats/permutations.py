@@ -1,22 +1,29 @@
 """Whether a score is higher than shuffled examples give."""
 
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
+from operator import attrgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jdsim.core import engine, steps
 from jdsim.core.arguments import Data
+from jdsim.core.confounders import once_each
 from jdsim.core.draws import as_key, check_draws
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
-from jdsim.core.prepared import Prepared
+from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.guards import eps
-from jdsim.linalg.stacks import batch_size
+from jdsim.linalg.stacks import BATCH_ELEMENTS, map_stack
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.levels import draws_needed
 from jdsim.stats.loading import Loader
@@ -88,31 +95,67 @@ def permutation_test(
     key = as_key(key)
     check_draws(resamples, draws_needed(0.95), "for the p-value to reach 0.05")
     loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
+    (scores,) = shuffled_columns(measure, loader, 1, key, resamples, groups)
+    value, samples = scores[0, 0], scores[0, 1:]
+    # An order whose score is undefined counts against the result.
+    pvalue = (1 + (~(samples < value)).sum(dtype=value.dtype)) / (1 + resamples)
+    undefined = jnp.isnan(value) | (2 * jnp.isnan(samples).sum() > resamples)
+    return PermutationTest(value, jnp.where(undefined, jnp.nan, pvalue), samples)
+
+
+def shuffled_columns(
+    measure: Measure, loader: Loader, xs: int, key: PRNGKeyArray, draws: int, groups: Data
+) -> Iterator[Float[Array, "xs 1+draws"]]:
+    """The scores of the first `xs` operands against each later one: as it is, and then shuffled.
+
+    All of the later ones are shuffled by the same orders.
+    """
     if loader.n < _MIN_ROWS:
         raise ValueError(f"a permutation test needs {_MIN_ROWS} rows, but x has {loader.n}.")
     grouped = None if groups is None else Groups.of(groups, loader.n)
     if grouped:
         grouped.check_for_permutations()
     if not measure.deconfounded:
-        loader.prefer_matrices()
-    return _test(measure, resamples, loader.elements(loader.n), key, grouped, *loader.load_pair())
+        loader.prefer_matrices(xs)
+    loader.check_held(xs)
+    confounders = once_each(
+        lambda o: steps.prepare_inputs(measure, loader.load(o.inputs, o.inputs_name), None),
+        loader.operands,
+        attrgetter("inputs"),
+    )
+    layers = (
+        (loader.load(operand.data, operand.name), z)
+        for operand, z in zip(loader.operands, confounders, strict=True)
+    )
+    left, places = _stacks(steps.prepare(measure, x, z, None) for x, z in islice(layers, xs))
+    for y, z in layers:
+        prepared = steps.prepare(measure, y, z, None)
+        sizes = draws, loader.elements(loader.n)
+        yield _column(measure, *sizes, key, grouped, left, prepared, y, z)[places]
+
+
+def _stacks(values: Iterable[Prepared]) -> tuple[list[Prepared], Int[np.ndarray, " values"]]:
+    """One stack for each shape, and the place of each value in those stacks."""
+    alike: dict[Hashable, dict[int, Prepared]] = defaultdict(dict)
+    for index, value in enumerate(map(engine.stack_of_one, values)):
+        alike[engine.layout(value)][index] = value
+    stacks = [engine.concatenate(*members.values()) for members in alike.values()]
+    return stacks, np.argsort([index for members in alike.values() for index in members])
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
-def _test(
+def _column(
     measure: Measure,
-    resamples: int,
+    draws: int,
     elements: int,
     key: PRNGKeyArray,
     groups: Groups | None,
-    x: Any,
+    left: list[Prepared],
+    b: Prepared,
     y: Any,
-    inputs: Any,
-    inputs_y: Any,
-) -> PermutationTest:
-    shared = steps.prepare_inputs(measure, inputs, None)
-    own = shared if inputs_y is None else steps.prepare_inputs(measure, inputs_y, None)
-    a, b = steps.prepare(measure, x, shared, None), steps.prepare(measure, y, own, None)
+    inputs: PreparedInputs | None,
+) -> Float[Array, "xs 1+draws"]:
+    """`left` against `b`, which was prepared from `y` and `inputs`, and against its shuffles."""
     permuter = measure.permuter(b.value, b.rows)
 
     def shuffled(index: Array) -> Prepared:
@@ -120,21 +163,16 @@ def _test(
         order = groups.permutation(own_key) if groups else jax.random.permutation(own_key, b.rows)
         if permuter:
             return replace(b, value=permuter(order))
-        return steps.prepare(measure, measure.data_kind.take_rows(y, order), own, None)
+        return steps.prepare(measure, measure.data_kind.take_rows(y, order), inputs, None)
 
-    def score(indices: Int[Array, " batch"]) -> Float[Array, " batch"]:
-        # Loops and products run faster without `vmap`, so a batch of one does without.
-        is_single = len(indices) == 1
-        stack = (
-            engine.stack_of_one(shuffled(indices[0])) if is_single else jax.vmap(shuffled)(indices)
-        )
-        return engine.table(measure, [engine.stack_of_one(a)], [stack])[0]
+    def score(indices: Int[Array, " batch"]) -> Float[Array, "batch xs"]:
+        return engine.table(measure, left, [map_stack(shuffled, indices, elements)]).T
 
-    value = steps.compare(measure, a, b)
-    batches = jnp.arange(resamples).reshape(-1, batch_size(resamples, elements))
-    samples = jax.lax.map(score, batches).ravel()
-    # An order whose score is undefined counts against the result.
-    lower = samples < value - _TIE_ROUNDINGS * eps(value) * jnp.abs(value)
-    pvalue = (1 + (~lower).sum(dtype=value.dtype)) / (1 + resamples)
-    undefined = jnp.isnan(value) | (2 * jnp.isnan(samples).sum() > resamples)
-    return PermutationTest(value, jnp.where(undefined, jnp.nan, pvalue), samples)
+    # Each batch reads all of `left`, so it takes at least as many orders as that has values.
+    xs = sum(map(engine.count, left))
+    batches = math.ceil(draws / max(xs, BATCH_ELEMENTS // elements))
+    indices = jnp.arange(batches * math.ceil(draws / batches)).reshape(batches, -1)
+    samples = jax.lax.map(score, indices).reshape(-1, xs)[:draws].T
+    value = engine.table(measure, left, [engine.stack_of_one(b)])
+    is_tied = jnp.abs(samples - value) <= _TIE_ROUNDINGS * eps(value) * jnp.abs(value)
+    return jnp.hstack([value, jnp.where(is_tied, value, samples)])
