@@ -1,7 +1,8 @@
 """Cut a model's arguments into batches, and join what comes of them."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import length_hint
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +14,10 @@ from jdsim.capturing.axes import Layouts
 from jdsim.capturing.loader_items import as_call, from_item
 from jdsim.capturing.pooling import Pool
 from jdsim.capturing.selection import Selector
-from jdsim.core.arguments import Data, check_count
+from jdsim.capturing.words import words_of_encoding
+from jdsim.core.arguments import Data, as_array, check_count
+
+_REMEMBERED_BYTES = 2**30
 
 
 class Batch(NamedTuple):
@@ -25,6 +29,8 @@ class Batch(NamedTuple):
     def rows(self) -> int:
         """The length of the first array."""
         arrays = list(filter(_has_axes, jax.tree.leaves((self.args, self.kwargs))))
+        if (patches := self.packed_patches) is not None:
+            arrays = [a for a in arrays if len(a) != patches.sum()] or arrays
         if not arrays or not len(arrays[0]):
             raise ValueError(
                 "the model's arguments hold no array with one row per example. Ask a tokenizer for "
@@ -32,10 +38,27 @@ class Batch(NamedTuple):
             )
         return len(arrays[0])
 
+    @property
+    def packed_patches(self) -> np.ndarray | None:
+        """How many patches each image has, if they all lie along one axis, as in Qwen2-VL."""
+        grid = self.kwargs.get("grid_thw", self.kwargs.get("image_grid_thw"))
+        return np.prod(grid.tolist(), axis=1) if hasattr(grid, "detach") else None
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """That of the first array with four axes, or else empty."""
+        arrays = filter(_has_axes, jax.tree.leaves((self.args, self.kwargs)))
+        return next((tuple(a.shape) for a in arrays if len(a.shape) == 4), ())
+
     def take(self, part: slice | np.ndarray) -> "Batch":
-        """Those rows of every array that has as many as the first."""
-        rows = self.rows
-        return jax.tree.map(lambda a: a[part] if _has_axes(a) and len(a) == rows else a, self)
+        """Those rows of every array that has as many as the first, and their packed patches."""
+        parts = {self.rows: part}
+        if (patches := self.packed_patches) is not None and len(patches) == self.rows:
+            each = np.split(np.arange(patches.sum()), patches.cumsum()[:-1])
+            parts[patches.sum()] = np.concatenate([each[i] for i in np.arange(self.rows)[part]])
+        return jax.tree.map(
+            lambda a: a[parts[len(a)]] if _has_axes(a) and len(a) in parts else a, self
+        )
 
     def with_other_rows(self) -> "Batch":
         return self.take(np.arange(other_rows(self.rows)) % self.rows)
@@ -54,6 +77,9 @@ class Wanted(NamedTuple):
     pool: Pool
     return_output: bool
     update_state: bool
+    grid: tuple[int, ...] | None = None
+    # Keep only the first array that a module returns, and not, say, its attention maps.
+    main_output: bool = False
 
 
 class Pass(NamedTuple):
@@ -65,10 +91,41 @@ class Pass(NamedTuple):
     training: tuple[str, ...]
     # Other things to warn of.
     notices: tuple[str, ...] = ()
+    # The real positions of the layers that `pool_mask` does not give as it stands.
+    masks: Mapping[str, Any] = MappingProxyType({})
 
 
 def _has_axes(value: Any) -> bool:
     return len(getattr(value, "shape", ())) > 0
+
+
+class Remembered:
+    """A source of batches that is read only once, as long as all of them fit in memory."""
+
+    def __init__(self, read: Callable[[], Iterable], length: int = 0) -> None:
+        self._read, self._length = read, length
+        self._items: list | None = None
+
+    def __length_hint__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator:
+        if self._items is not None:
+            yield from self._items
+            return
+        items, size = [], 0
+        for item in self._read():
+            size += _bytes(item)
+            items = [*items, item] if size <= _REMEMBERED_BYTES else []
+            yield item
+        self._items = items or None
+
+
+def _bytes(item: Any) -> int:
+    """JAX would not look into a tokenizer's output."""
+    if isinstance(item, Mapping | tuple | list):
+        return sum(map(_bytes, item.values() if isinstance(item, Mapping) else item))
+    return getattr(item, "nbytes", 0)
 
 
 def is_stream(args: tuple) -> bool:
@@ -82,9 +139,16 @@ def is_stream(args: tuple) -> bool:
 
 
 def batches(
-    model: Any, given: Batch, batch_size: int | None, batch_args: int | None
+    model: Any, given: Batch, batch_size: int | None, batch_args: int | None, pool: Pool = None
 ) -> tuple[Iterator[Batch], int | None]:
-    """The batches, and how many there are if that is known."""
+    """The batches, and how many there are if that is known. A stream may yield them ready-made."""
+
+    def prepared(item: Any) -> Batch:
+        if isinstance(item, Batch):
+            return item
+        batch = _with_mask(_with_call(given, *from_item(model, item, batch_args)))
+        return _with_words(batch, item) if pool == "words" else batch
+
     if is_stream(given.args):
         if batch_size is not None:
             raise ValueError("batch_size cuts up arrays, but these are batches already. Drop it.")
@@ -95,24 +159,22 @@ def batches(
             )
         if batch_args is not None:
             check_count("batch_args", batch_args)
-        calls = (from_item(model, item, batch_args) for item in given.args[0])
-        return (_with_mask(_with_call(given, *call)) for call in calls), length_hint(
-            given.args[0]
-        ) or None
+        return map(prepared, given.args[0]), length_hint(given.args[0]) or None
 
     if batch_args is not None:
         raise ValueError("batch_args is for a data loader or an iterator of batches. Drop it.")
-    given = _with_call(given, *as_call(model, given.args))
+    args, given = given.args, _with_call(given, *as_call(model, given.args))
     rows = given.rows
     if given.pool_mask is not None and not callable(given.pool_mask):
         given = given._replace(pool_mask=_as_mask(given.pool_mask, rows))
+    if pool == "words":
+        given = _with_words(_with_mask(given), args)
     if batch_size is None:
         return iter([_with_mask(given)]), 1
     check_count("batch_size", batch_size)
     starts = range(0, rows, batch_size)
-    return (_with_mask(given.take(slice(start, start + batch_size))) for start in starts), len(
-        starts
-    )
+    parts = (given.take(slice(start, start + batch_size)) for start in starts)
+    return map(_with_mask, parts), len(starts)
 
 
 def _with_call(given: Batch, args: tuple, kwargs: dict[str, Any]) -> Batch:
@@ -124,6 +186,22 @@ def _with_mask(batch: Batch) -> Batch:
         return batch
     mask = batch.pool_mask(*batch.args, **batch.kwargs)
     return batch._replace(pool_mask=_as_mask(mask, batch.rows))
+
+
+def _with_words(batch: Batch, item: Any) -> Batch:
+    """With each token's word as the mask. `item` may be or begin with a tokenizer's output."""
+    first = item[0] if isinstance(item, tuple | list) and item else item
+    mask = None if batch.pool_mask is None else np.asarray(as_array(batch.pool_mask, "pool_mask"))
+    if (encodings := getattr(first, "encodings", None)) and (mask is None or mask.max() <= 1):
+        words = np.array([words_of_encoding(one) for one in encodings])
+        mask = words if mask is None else words * mask
+    if mask is None or mask.dtype == bool or mask.min() < 0 or mask.max() > mask.shape[1]:
+        raise ValueError(
+            "pool='words' needs each token's word. Pass a transformers tokenizer's output as it "
+            "is, or a pool_mask that numbers the words of each example from 1, with 0 for padding "
+            "and special tokens."
+        )
+    return batch._replace(pool_mask=mask.astype(np.int32))
 
 
 def _as_mask(mask: Data, rows: int) -> Data:

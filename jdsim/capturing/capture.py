@@ -3,12 +3,15 @@
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
+from jaxtyping import Int
 from tqdm.auto import tqdm
 
 from jdsim.capturing.axes import as_layouts
@@ -25,7 +28,7 @@ from jdsim.capturing.batches import (
 )
 from jdsim.capturing.libraries import is_torch
 from jdsim.capturing.loader_items import warn_if_shuffled
-from jdsim.capturing.pooling import Pool, check_pool, real_tokens
+from jdsim.capturing.pooling import SEVERAL_ROWS, Pool, check_pool, real_rows
 from jdsim.capturing.selection import as_selectors
 from jdsim.capturing.standardizing import as_floats, standardize_in_place, standardized
 from jdsim.core.arguments import Data, check_flags
@@ -35,6 +38,10 @@ _PADDING_NOTICE = (
     "attention_mask marks padding, but there is no pool_mask, so the padding is pooled too. Pass "
     "pool_mask=lambda attention_mask, **_: attention_mask."
 )
+_ONE_WORD_NOTICE = (
+    "no example has more than one word. For pool='words', a pool_mask must number the words of "
+    "each example 1, 2, 3 and so on."
+)
 
 
 def capture(
@@ -43,6 +50,7 @@ def capture(
     layers: str | type | Iterable[str | type] | None = None,
     pool: Pool = None,
     pool_mask: Data = None,
+    grid: Sequence[int] | None = None,
     axes: str | Mapping[str, str] | None = None,
     standardize: bool = False,
     model_kwargs: Mapping[str, Any] | None = None,
@@ -59,7 +67,9 @@ def capture(
     `name#0`, `name#1`, and so on. A tuple or dict output gives `name:0` or `name:key`. Arrays
     without one row per example are left out. The model stays as it was, and one in training mode
     gets a warning. For Flax the pass is compiled, and works under `jit`, `grad` and `vmap`. A
-    PyTorch model first runs on two examples, which shows where each output has its axes.
+    PyTorch model first runs on two examples, which shows where each output has its axes and whether
+    the pass repeats, and then stops after the last wanted layer. Float32 runs in full, not as a
+    GPU's TF32, unless you have set your library's precision for matrix products.
 
     Args:
         model: A Flax NNX module, a bound Linen module, or a PyTorch module.
@@ -68,11 +78,16 @@ def capture(
             or a dict of keyword arguments. Labels in a batch are left out: see `batch_args`.
         layers: Names, glob patterns or module types. By default, every module. A pattern does not
             look inside what it has matched, so `"block*"` gives just the blocks.
-        pool: `"mean"` over positions or tokens, the `"first"` or `"last"` real one, or `"tokens"`
-            for a row for each real one. These leave a matrix as it is. Or a function of a module's
-            output with the examples first, and of `pool_mask` too if there is one.
+        pool: `"mean"` over positions or tokens, the `"first"` or `"last"` real one, or `"patches"`
+            for the mean without class and register tokens. `"tokens"` gives a row for each real
+            token, `"words"` one for each word between spaces, and `"positions"` one for each cell
+            of `grid`. These leave a matrix as it is. Or a function of a module's output with the
+            examples first, and of `pool_mask` too if there is one.
         pool_mask: Which positions are not padding, of shape (n, tokens). With an iterator, a
-            function from a batch's arguments to that array.
+            function from a batch's arguments to that array. For `"words"` it numbers each token's
+            word from 1, and is not needed with the output of a transformers tokenizer.
+        grid: For `"positions"`, the cells down and across, such as `(7, 7)`. Each is the mean of
+            the part of a feature map, or of the patch tokens, that it covers.
         axes: The layout of outputs whose axes cannot be told, as text such as `"BCHW"` or `"TBC"`:
             B is the examples and C the channels. Or a mapping from names or patterns to layouts.
         standardize: After pooling, give every feature mean 0 and variance 1 over all rows, whatever
@@ -88,7 +103,8 @@ def capture(
         return_output: Return `(output, layers)`, both from the one pass. In batches, parts of
             the output that are not arrays, such as a cache, become None.
         update_state: Let the pass update batch statistics and dropout's random state, as a plain
-            call would, and without the warning. For a training step.
+            call would, and without the warning. For a training step in Flax. For one in PyTorch,
+            `jdsim.torch.capture` keeps the gradients.
         progress: Show a progress bar over batches if standard error is a terminal.
 
     >>> from flax import nnx
@@ -98,70 +114,173 @@ def capture(
     >>> {name: layer.shape for name, layer in layers.items()}
     {'layers.0': (10, 8), 'layers.1': (10, 2)}
     """
-    check_pool(pool, pool_mask is not None)
-    check_flags(standardize=standardize)
-    wanted = Wanted(as_selectors(layers), as_layouts(axes), pool, return_output, update_state)
-    run = _runner(model, wanted)
-    is_batched = batch_size is not None or is_stream(args)
-    given = Batch(args, dict(model_kwargs or {}), pool_mask)
-    pending, total = batches(model, given, batch_size, batch_args)
-    if is_stream(args):
-        warn_if_shuffled(args[0])
-    notices: dict[str, None] = {}
-    outputs = []
-    training: set[str] = set()
+    run = Capturer(
+        *args,
+        layers=layers,
+        pool=pool,
+        pool_mask=pool_mask,
+        grid=grid,
+        axes=axes,
+        standardize=standardize,
+        model_kwargs=model_kwargs,
+        batch_size=batch_size,
+        batch_args=batch_args,
+        return_output=return_output,
+        update_state=update_state,
+        progress=progress,
+    )
+    return run(model, out)
 
-    def passes() -> Iterator[dict[str, Any]]:
-        quiet = None if progress and is_batched else True
+
+class Capturer:
+    """`capture` with its examples and options fixed, to run on a model and on its copies.
+
+    What a trial pass shows of one of them serves all. Beside the options of `capture`,
+    `main_output` keeps only the first array that each module returns, and `order` holds the
+    numbers of examples that come in another order, which the rows are put back from.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        layers: str | type | Iterable[str | type] | None = None,
+        pool: Pool = None,
+        pool_mask: Data = None,
+        grid: Sequence[int] | None = None,
+        axes: str | Mapping[str, str] | None = None,
+        standardize: bool = False,
+        model_kwargs: Mapping[str, Any] | None = None,
+        batch_size: int | None = None,
+        batch_args: int | None = None,
+        return_output: bool = False,
+        update_state: bool = False,
+        progress: bool = True,
+        main_output: bool = False,
+        order: Sequence[int] | None = None,
+    ) -> None:
+        check_pool(pool, pool_mask is not None, grid)
+        check_flags(standardize=standardize)
+        cells = None if grid is None else tuple(grid)
+        self._wanted = Wanted(
+            *(as_selectors(layers), as_layouts(axes), pool),
+            *(return_output, update_state, cells, main_output),
+        )
+        self._given = Batch(args, dict(model_kwargs or {}), pool_mask)
+        self._cutting = batch_size, batch_args
+        self._is_batched = batch_size is not None or is_stream(args)
+        self._standardize, self._progress = standardize, progress
+        self._order = None if order is None else np.asarray(order)
+        self._plans: dict = {}
+        # After a pass with a pool that gives several rows for each example: each row's example.
+        self.groups: Int[np.ndarray, " rows"] | None = None
+
+    def __call__(self, model: Any, out: str | os.PathLike | None = None) -> Any:
+        record = _Record()
+        passes = self._passes(model, record)
+        if out is None:
+            captured = _gather(list(passes))
+            for name, places in zip(captured, self._places(record), strict=True):
+                layer = captured[name] if places is None else captured[name][places]
+                captured[name] = standardized(layer) if self._standardize else layer
+        else:
+            captured = self._write(Path(out), passes, record)
+        if self._wanted.pool in SEVERAL_ROWS:
+            self.groups = np.sort(max(record.examples(self._order), key=len))
+        if self._wanted.pool == "words" and len(self.groups) <= record.rows:
+            record.notices[_ONE_WORD_NOTICE] = None
+        if record.training and not self._wanted.update_state:
+            warnings.warn(
+                f"the model is in training mode, so {' and '.join(sorted(record.training))} will "
+                "change the scores. Put it in evaluation mode, or in a training step pass "
+                "update_state=True.",
+                stacklevel=3,
+            )
+        for notice in record.notices:
+            warnings.warn(notice, stacklevel=3)
+        if not self._wanted.return_output:
+            return captured
+        outputs = record.outputs
+        return jax.tree.map(join, *outputs) if outputs[1:] else outputs[0], captured
+
+    def batches(self, model: Any) -> Iterator[Batch]:
+        """Those that a pass of the model would see."""
+        return batches(model, self._given, *self._cutting, self._wanted.pool)[0]
+
+    def sample(self, model: Any) -> dict[str, np.ndarray]:
+        """The layers on two or three examples of the first batch, not standardised."""
+        return to_host(self._runner(model)(next(self.batches(model)).with_other_rows()).layers)
+
+    def _passes(self, model: Any, record: "_Record") -> Iterator[dict[str, Any]]:
+        pool, run = self._wanted.pool, self._runner(model)
+        pending, total = batches(model, self._given, *self._cutting, pool)
+        if is_stream(self._given.args):
+            warn_if_shuffled(self._given.args[0])
+        quiet = None if self._progress and self._is_batched else True
+        moved = to_host if self._is_batched else lambda tree: tree
         shapes: dict[str, tuple] = {}
         with tqdm(desc="capturing", total=total, unit="batch", disable=quiet, leave=False) as bar:
             for batch in pending:
-                result = run(batch)
-                if pool == "tokens":
-                    unpad = partial(real_tokens, mask=batch.pool_mask)
-                    result = result._replace(layers=jax.tree.map(unpad, result.layers))
-                notices.update(dict.fromkeys(result.notices))
+                result, layers = run(batch), OrderedDict[str, Any]()
+                for name, layer in result.layers.items():
+                    mask = result.masks.get(name, batch.pool_mask)
+                    layers[name], examples = real_rows(layer, pool, mask)
+                    record.arrivals.setdefault(name, []).append(record.rows + examples)
+                shapes = shapes or {name: a.shape[1:] for name, a in layers.items()}
+                check_alike(shapes, layers)
+                record.rows += batch.rows
+                record.notices.update(dict.fromkeys(result.notices))
                 if has_unmasked_padding(batch, pool):
-                    notices[_PADDING_NOTICE] = None
-                shapes = shapes or {name: a.shape[1:] for name, a in result.layers.items()}
-                check_alike(shapes, result.layers)
-                training.update(result.training)
-                outputs.append(to_host(result.output) if is_batched else result.output)
-                yield to_host(result.layers) if is_batched else result.layers
+                    record.notices[_PADDING_NOTICE] = None
+                record.training.update(result.training)
+                record.outputs.append(moved(result.output))
+                yield moved(layers)
                 bar.update()
         if not shapes:
             raise ValueError("the iterator gave no batch. Has it been used up?")
 
-    if out is None:
-        captured = _gather(list(passes()))
-        for name in captured if standardize else ():
-            captured[name] = standardized(captured[name])
-    elif standardize:
-        floats = (jax.tree.map(as_floats, layers) for layers in passes())
-        captured = write_layers(Path(out), floats, edit=standardize_in_place)
-    else:
-        captured = write_layers(Path(out), passes())
-    if training and not update_state:
-        warnings.warn(
-            f"the model is in training mode, so {' and '.join(sorted(training))} will change the "
-            "scores. Put it in evaluation mode, or in a training step pass update_state=True.",
-            stacklevel=2,
-        )
-    for notice in notices:
-        warnings.warn(notice, stacklevel=2)
-    if not return_output:
-        return captured
-    return jax.tree.map(join, *outputs) if outputs[1:] else outputs[0], captured
+    def _runner(self, model: Any) -> Callable[[Batch], Pass]:
+        if not is_torch(model):
+            from jdsim.capturing import flax_pass
+
+            return partial(flax_pass.run, model, self._wanted)
+        from jdsim.capturing import torch_pass
+
+        return torch_pass.Runner(model, self._wanted, self._plans)
+
+    def _places(self, record: "_Record") -> Iterator[np.ndarray | None]:
+        """For each layer, the rows in the order of the examples, if they came in another."""
+        for examples in record.examples(self._order):
+            yield None if self._order is None else np.argsort(examples, kind="stable")
+
+    def _write(self, out: Path, passes: Iterator[dict[str, Any]], record: "_Record") -> Any:
+        # It is first read when all passes are done.
+        each_layers_places = self._places(record)
+
+        def finish(layer: np.memmap) -> None:
+            if (places := next(each_layers_places)) is not None:
+                layer[...] = layer[places]
+            if self._standardize:
+                standardize_in_place(layer)
+
+        if self._standardize:
+            passes = (jax.tree.map(as_floats, layers) for layers in passes)
+        return write_layers(out, passes, edit=finish)
 
 
-def _runner(model: Any, wanted: Wanted) -> Callable[[Batch], Pass]:
-    if not is_torch(model):
-        from jdsim.capturing import flax_pass
+@dataclass
+class _Record:
+    """What the passes of one capture gave, beside their layers."""
 
-        return partial(flax_pass.run, model, wanted)
-    from jdsim.capturing import torch_pass
+    rows: int = 0
+    # For each layer and batch, each row's example, counted in the order in which they came.
+    arrivals: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    outputs: list[Any] = field(default_factory=list)
+    training: set[str] = field(default_factory=set)
+    notices: dict[str, None] = field(default_factory=dict)
 
-    return torch_pass.Runner(model, wanted)
+    def examples(self, order: np.ndarray | None) -> Iterator[np.ndarray]:
+        for arrivals in map(np.concatenate, self.arrivals.values()):
+            yield arrivals if order is None else order[arrivals]
 
 
 def _gather(parts: list[dict[str, Any]]) -> dict[str, Any]:

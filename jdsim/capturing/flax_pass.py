@@ -13,9 +13,10 @@ from jaxtyping import Array, PRNGKeyArray
 
 from jdsim.capturing.axes import Axes, example_axis, stated_axes
 from jdsim.capturing.batches import Batch, Pass, Wanted, other_rows
+from jdsim.capturing.grids import Picture, count_extra_tokens
 from jdsim.capturing.harvest import harvest, inner_jaxprs, tag, tags
 from jdsim.capturing.pooling import pooled
-from jdsim.capturing.selection import Output, Selection, Selector, part_names
+from jdsim.capturing.selection import Output, Selection, part_names
 from jdsim.core.arguments import as_array
 
 # It is part of JAX's cache keys, so a jit inside the model is traced again, with tags.
@@ -45,6 +46,7 @@ class _Program(_Call):
     mutable: Any = field(hash=False)
     wanted: Wanted
     rows: int
+    picture: Picture
 
 
 def run(model: nnx.Module | linen.Module, wanted: Wanted, batch: Batch) -> Pass:
@@ -58,9 +60,11 @@ def run(model: nnx.Module | linen.Module, wanted: Wanted, batch: Batch) -> Pass:
         holder = variables, scope.rngs
     graph, state = nnx.split((holder, batch.args, batch.kwargs))
     mutable = scope.mutable if scope else None
-    output, layers, changed, training = _compiled(
-        _Program(graph, module, mutable, wanted, batch.rows), state, batch.pool_mask
-    )
+    program = _Program(graph, module, mutable, wanted, batch.rows, _picture(wanted, state, batch))
+    # A GPU would otherwise round products to TF32. A training step keeps the user's own speed.
+    is_chosen = wanted.update_state or jax.config.jax_default_matmul_precision is not None
+    with contextlib.nullcontext() if is_chosen else jax.default_matmul_precision("highest"):
+        output, layers, changed, training = _compiled(program, state, batch.pool_mask)
     if wanted.update_state and scope:
         for collection, variables in changed.items():
             for name, value in variables.items():
@@ -68,6 +72,14 @@ def run(model: nnx.Module | linen.Module, wanted: Wanted, batch: Batch) -> Pass:
     elif wanted.update_state:
         nnx.update(model, changed)
     return Pass(output, layers, training.causes)
+
+
+def _picture(wanted: Wanted, state: nnx.State, batch: Batch) -> Picture:
+    if wanted.pool not in ("patches", "positions"):
+        return Picture(None, 0, None)
+    leaves = jax.tree.leaves_with_path(state)
+    shapes = ((jax.tree_util.keystr(path), jnp.shape(leaf)) for path, leaf in leaves)
+    return Picture(batch.image_shape[1:3] or None, count_extra_tokens(shapes), wanted.grid)
 
 
 def initial_variables(model: linen.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) -> Any:
@@ -104,7 +116,7 @@ def _compiled(program: _Program, state: nnx.State, pool_mask: Array | None) -> t
                 return None
             # Flax has its channels last, unless the examples are.
             axes = Axes(examples, value.ndim - 1 - (examples == value.ndim - 1))
-        return pooled(jnp, output.module, value, axes, wanted.pool, pool_mask)
+        return pooled(jnp, output.module, value, axes, wanted.pool, pool_mask, program.picture)
 
     results, kept = harvest(traced, keep)
     output, changed = jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -117,7 +129,7 @@ def _trace(
     program: _Program, state: nnx.State, change: Callable[[Batch], Batch] = lambda batch: batch
 ) -> tuple["_Tagger", Any, Any]:
     """The pass as a jaxpr with tags, and the shapes of its results."""
-    wanted, tagger = program.wanted, _Tagger(program.wanted.selectors)
+    wanted, tagger = program.wanted, _Tagger(program.wanted)
 
     def forward() -> tuple[Any, Any]:
         holder, *arguments = nnx.merge(program.graph, state, copy=True)
@@ -165,8 +177,9 @@ def _draws(jaxpr: Any) -> bool:
 class _Tagger:
     """Stands around the call of every module."""
 
-    def __init__(self, selectors: tuple[Selector, ...]) -> None:
-        self.selection = Selection(selectors)
+    def __init__(self, wanted: Wanted) -> None:
+        self.selection = Selection(wanted.selectors)
+        self._count = 1 if wanted.main_output else None
         self.used_batch_statistics = False
         # The name of the NNX module that is running, which a Linen module inside it goes under.
         self.outer = ""
@@ -181,7 +194,7 @@ class _Tagger:
             return result
         found, structure = jax.tree.flatten_with_path(result)
         leaves = [leaf for _, leaf in found]
-        arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)]
+        arrays = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)][: self._count]
         for i, part in zip(arrays, part_names([found[i][0] for i in arrays]), strict=True):
             leaves[i] = tag(leaves[i], Output(name, part, selectors))
         return jax.tree.unflatten(structure, leaves)

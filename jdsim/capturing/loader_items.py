@@ -16,22 +16,31 @@ _LIBRARIES = {"timm", "transformers", "jdsim"}
 
 def as_call(model: Any, args: tuple) -> tuple[tuple, dict[str, Any]]:
     """A tokenizer's or image processor's output stands for keyword arguments."""
+    inner = _inner(model)
+    if len(args) > 1 and "grid_thw" in (names := list(_parameters(inner))):
+        # It tells where each image's patches end, and is found by its name.
+        return (), dict(zip(names, args, strict=False))
     if len(args) != 1 or not isinstance(given := args[0], Mapping):
         return args, {}
-    is_keywords = (
-        isinstance(given, UserDict) or getattr(_inner(model), "main_input_name", ()) in given
+    is_keywords = isinstance(given, UserDict) or (
+        hasattr(inner, "main_input_name") and next(iter(given), None) in _parameters(inner)
     )
+    is_keywords = is_keywords or getattr(inner, "main_input_name", ()) in given
     return ((), dict(given)) if is_keywords else (args, {})
 
 
 def from_item(model: Any, item: Any, batch_args: int | None) -> tuple[tuple, dict[str, Any]]:
     """The arguments in one item of a loader: an array, a tuple of them, or a dict of keywords."""
     inner = _inner(model)
-    parameters = inspect.signature(getattr(inner, "forward", inner.__call__)).parameters
+    parameters = _parameters(inner)
     if isinstance(item, Mapping):
         return (), {k: v for k, v in item.items() if k not in _LABEL_KEYS or k in parameters}
     parts = tuple(item) if isinstance(item, tuple | list) else (item,)
     return as_call(model, parts[: batch_args or _count(inner, list(parameters.values()), parts)])
+
+
+def _parameters(model: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(getattr(model, "forward", model.__call__)).parameters
 
 
 def _inner(model: Any) -> Any:

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +14,51 @@ import timm
 import torch
 import transformers
 
-from jdsim.hub.examples import Examples, open_image
-from jdsim.models.weights import Location, fetch
+from jdsim.capturing.batches import Remembered
+from jdsim.capturing.capture import Capturer
+from jdsim.core.arguments import check_count
+from jdsim.hub import feeds
+from jdsim.hub.examples import Examples
+from jdsim.hub.repeated_blocks import repeated_blocks
+from jdsim.models.location import Location, fetch
 
-_MAX_TOKENS = 512
-
-# From the positions of some examples to the model's arguments.
-Encode = Callable[[slice], Any]
+# For each kind of data, where a model such as CLIP or Gemma 3 keeps the part that takes it.
+_TOWERS = {
+    "images": ("vision_model", "vision_tower", "visual"),
+    "text": ("text_model", "language_model"),
+    "sound": ("audio_model", "audio_tower"),
+}
+# The kind of data that each argument of a model takes.
+_KINDS = {
+    "input_ids": "text",
+    "pixel_values": "images",
+    "grid_thw": "images",
+    "input_values": "sound",
+    "input_features": "sound",
+}
+# Checkpoints often lack these, and no block depends on them outside training.
+_UNUSED = re.compile("pooler|masked_spec_embed")
 
 
 @dataclass(frozen=True)
 class Published:
     name: str
     model: torch.nn.Module
-    encode: Encode
-    # The preprocessing, in words.
-    preprocessing: str
+    feed: feeds.Feed
+    # Those that the user named, or else the model's repeated blocks.
+    layers: list[str]
+    has_default_layers: bool
+    pool: str
+
+    @property
+    def preprocessing(self) -> str:
+        return " ".join(self.feed.description.split())
+
+    def encode(self, size: int) -> Iterable:
+        """The batches in the examples' own order, for `Batches`."""
+        if self.feed.order is None:
+            return self.feed.batches(size)
+        return [one for _, one in sorted(zip(self.feed.order, self.feed.batches(1), strict=True))]
 
     def checksum(self) -> str:
         hasher = hashlib.sha256(str(self.model).encode())
@@ -35,65 +66,133 @@ class Published:
             hasher.update(tensor.cpu().contiguous().reshape(-1).view(torch.uint8).numpy())
         return hasher.hexdigest()
 
+    def capturer(self, batch_size: int, **options: Any) -> Capturer:
+        """It runs the model or a copy on the examples, and does not keep the model alive."""
+        check_count("batch_size", batch_size)
+        pool: Any = self.pool
+        if pool == "none":
+            pool = partial(_zeros_for_padding, length=self.feed.longest)
+        return Capturer(
+            Remembered(partial(self.feed.batches, batch_size)),
+            layers=self.layers,
+            pool=pool,
+            main_output=self.has_default_layers,
+            order=self.feed.order,
+            **options,
+        )
 
-@dataclass(frozen=True)
-class Batches:
-    """Can be read again and again, and holds one batch at a time."""
 
-    encode: Encode
-    rows: int
-    size: int
+def Batches(encode: Any, rows: int, size: int) -> Remembered:
+    return Remembered(partial(encode, size))
 
-    def __len__(self) -> int:
-        return -(-self.rows // self.size)
 
-    def __iter__(self) -> Iterator[Any]:
-        return (self.encode(slice(i, i + self.size)) for i in range(0, self.rows, self.size))
+def _zeros_for_padding(layer: torch.Tensor, mask: Any = None, *, length: int | None) -> Any:
+    """Also brings a layer of tokens to the `length` that all batches share."""
+    if mask is None or layer.ndim != 3 or layer.shape[:2] != mask.shape:
+        return layer
+    layer = layer.where(mask[..., None] != 0, 0)
+    return torch.nn.functional.pad(layer, (0, 0, 0, length - layer.shape[1] if length else 0))
 
 
 def best_device() -> str:
     return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
 
 
-def load(source: Location, examples: Examples, device: str, *, pad_alike: bool) -> Published:
+def load(
+    source: Location,
+    examples: Examples,
+    device: str,
+    *,
+    layers: str | Iterable[str] | None = None,
+    pool: str = "mean",
+    image_size: int | None = None,
+    pad_alike: bool = False,
+) -> Published:
+    pool = "none" if pad_alike else pool
+    if image_size is not None:
+        check_count("image_size", image_size)
+    if examples.kind != "images" and (image_size or pool == "positions"):
+        option = "image_size" if image_size else "pool='positions'"
+        raise ValueError(f"{option} is for images, but the data is {examples.kind}.")
+    if examples.kind != "text" and pool == "words":
+        raise ValueError(f"pool='words' is for text, but the data is {examples.kind}.")
     path = fetch(source, "config.json")
     try:
         config = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is not a model's configuration: {error}") from None
+    named = [layers] if isinstance(layers, str) else list(layers or [])
+    # The cells of a common grid must show the same part of the image in every model.
+    is_whole = pool == "positions"
     if "architecture" in config and "model_type" not in config:
-        model, encode, steps = _from_timm(source, examples)
+        _check_kind(source, ["images"], examples.kind)
+        model = _from_timm(source, config, image_size).eval().to(device)
+        feed = feeds.timm_images(model, examples, image_size, is_whole)
     else:
-        model = _from_transformers(source, examples.kind)
-        is_text = examples.kind == "text"
-        encode, steps = (
-            _tokens(source, model, examples, pad_alike) if is_text else _pixels(source, examples)
-        )
-    return Published(str(source), model.eval().to(device), encode, " ".join(steps.split()))
+        model = _from_transformers(source, examples.kind, named).eval().to(device)
+        if examples.kind == "images":
+            feed = feeds.images(source, model, examples, image_size, is_whole)
+        elif examples.kind == "sound":
+            feed = feeds.sounds(source, model, examples)
+        else:
+            feed = feeds.text(source, model, examples, pool)
+    if not (chosen := named or repeated_blocks(model)):
+        raise ValueError(f"found no repeated blocks in {source}. Name its layers.")
+    return Published(str(source), model, feed, chosen, not named, pool)
 
 
-def _check_kind(source: Location, takes: str, given: str) -> None:
-    if takes != given:
+def _check_kind(source: Location, takes: list[str], given: str) -> None:
+    if given not in takes:
         raise ValueError(
-            f"{source} takes {takes}, but the data is {given}. A folder holds images, and a file "
-            "holds text."
+            f"{source} takes {' and '.join(takes) or 'no images, text or sound'}, but the data is "
+            f"{given}. A folder holds images or sounds, and a file holds text."
         )
 
 
-def _from_timm(source: Location, examples: Examples) -> tuple[torch.nn.Module, Encode, str]:
-    _check_kind(source, "images", examples.kind)
+def _from_timm(source: Location, config: dict, size: int | None) -> torch.nn.Module:
     place = "local-dir" if Path(source).is_dir() else "hf-hub"
-    model = timm.create_model(f"{place}:{source}", pretrained=True)
-    settings = timm.data.resolve_model_data_config(model)
-    transform = timm.data.create_transform(**settings)
-
-    def encode(part: slice) -> torch.Tensor:
-        return torch.stack([transform(open_image(path)) for path in examples.items[part]])
-
-    return model, encode, json.dumps(settings)
+    # timm resamples the position embeddings of a model that is built for one size.
+    is_fixed = config.get("pretrained_cfg", config).get("fixed_input_size")
+    options: dict[str, Any] = {"img_size": size} if size and is_fixed else {}
+    return timm.create_model(f"{place}:{source}", pretrained=True, **options)
 
 
-def _from_transformers(source: Location, kind: str) -> torch.nn.Module:
+def _from_transformers(source: Location, kind: str, layers: list[str]) -> torch.nn.Module:
+    whole, missing = _pretrained(source)
+    model = next((getattr(whole, name) for name in _TOWERS[kind] if hasattr(whole, name)), whole)
+    # An encoder-only checkpoint of T5 says that it is none, and is still built with both stacks.
+    has_stacks = model.config.is_encoder_decoder or "decoder_input_ids" in feeds.arguments_of(model)
+    takes = [_KINDS[name] for name in feeds.arguments_of(model) if name in _KINDS]
+    _check_kind(source, takes[:1] if has_stacks else list(dict.fromkeys(takes)), kind)
+    if has_stacks:
+        model = _stacks(source, model, kind, layers, missing)
+    prefix = next(name for name, module in whole.named_modules() if module is model)
+    if lacking := [key for key in missing if key.startswith(prefix) and not _UNUSED.search(key)]:
+        raise ValueError(f"the checkpoint of {source} lacks {lacking[0]}, which would be random.")
+    for module in model.modules():
+        if isinstance(module, transformers.PreTrainedModel):
+            module.config.use_cache = False
+    return model
+
+
+def _stacks(source: Location, model: Any, kind: str, layers: list[str], missing: list[str]) -> Any:
+    """Both stacks where the data allows. The encoder alone has names such as `block.0`."""
+    children = [name for name, _ in model.named_children()]
+    names_a_stack = any(name.partition(".")[0] in children for name in layers)
+    if (layers and not names_a_stack) or any(key.startswith("decoder.") for key in missing):
+        return model.get_encoder()
+    # DETR's decoder reads learned queries.
+    if kind == "text" or hasattr(model.config, "num_queries"):
+        return model
+    warnings.warn(
+        f"only the encoder of {source} is used: its decoder takes text, and the data is {kind}.",
+        stacklevel=2,
+    )
+    return model.get_encoder()
+
+
+def _pretrained(source: Location) -> tuple[Any, list[str]]:
+    """The model without its heads, and the weights that the checkpoint lacks."""
     logging = transformers.utils.logging
     verbosity, shows_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     # It would list every head that the checkpoint has and the bare model lacks.
@@ -114,50 +213,4 @@ def _from_transformers(source: Location, kind: str) -> torch.nn.Module:
         logging.set_verbosity(verbosity)
         if shows_bars:
             logging.enable_progress_bar()
-    if missing := sorted(key for key in report["missing_keys"] if "pooler" not in key):
-        raise ValueError(f"the checkpoint of {source} lacks {missing[0]}, which would be random.")
-    # A model such as CLIP has a tower for each kind of data.
-    model = getattr(model, "vision_model" if kind == "images" else "text_model", model)
-    model = model.get_encoder() if model.config.is_encoder_decoder else model
-    model.config.use_cache = False
-    argument = getattr(model, "main_input_name", "")
-    _check_kind(
-        source, {"input_ids": "text", "pixel_values": "images"}.get(argument, argument), kind
-    )
-    return model
-
-
-def _pixels(source: Location, examples: Examples) -> tuple[Encode, str]:
-    processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-
-    def encode(part: slice) -> Any:
-        # One at a time, as a photo at its full size can be a hundred times the model's input.
-        each = (processor(open_image(path), return_tensors="pt") for path in examples.items[part])
-        pixels = [one["pixel_values"] for one in each]
-        if len({one.shape for one in pixels}) > 1:
-            raise ValueError(f"{source} keeps each image's own shape. Use a batch size of 1.")
-        return {"pixel_values": torch.cat(pixels)}
-
-    return encode, processor.to_json_string()
-
-
-def _tokens(
-    source: Location, model: Any, examples: Examples, pad_alike: bool
-) -> tuple[Encode, str]:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    positions = getattr(model.config, "max_position_embeddings", _MAX_TOKENS)
-    limit = min(_MAX_TOKENS, tokenizer.model_max_length, positions)
-    lengths = list(map(len, tokenizer(examples.items, verbose=False)["input_ids"]))
-    if cut := sum(length > limit for length in lengths):
-        warnings.warn(f"{cut} examples are cut to {limit} tokens for {source}.", stacklevel=2)
-    rows = tokenizer(examples.items, truncation=True, max_length=limit)["input_ids"]
-    longest = max(map(len, rows))
-
-    def encode(part: slice) -> dict[str, torch.Tensor]:
-        # Padding on the right leaves each real token at its own position.
-        size = longest if pad_alike else max(map(len, rows[part]))
-        ids = [row + [tokenizer.pad_token_id or 0] * (size - len(row)) for row in rows[part]]
-        mask = [[1] * len(row) + [0] * (size - len(row)) for row in rows[part]]
-        return {"input_ids": torch.tensor(ids), "attention_mask": torch.tensor(mask)}
-
-    return encode, f"{type(tokenizer).__name__}, up to {limit} tokens"
+    return model, sorted(report["missing_keys"])

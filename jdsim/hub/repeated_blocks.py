@@ -9,7 +9,10 @@ _CONTAINERS = nn.Sequential, nn.ModuleList
 
 
 def repeated_blocks(model: nn.Module) -> list[str]:
-    """The outermost modules in lists of their like. A stage gives way to the blocks in it."""
+    """The outermost modules in lists of their like. A stage gives way to the blocks in it.
+
+    A timm model without such lists, such as VGG, gives the stages that its `feature_info` names.
+    """
     counts = Counter(map(type, model.modules()))
 
     def search(module: nn.Module, prefix: str) -> Iterator[str]:
@@ -21,7 +24,8 @@ def repeated_blocks(model: nn.Module) -> list[str]:
             else:
                 yield from search(child, f"{prefix}{name}.")
 
-    return list(search(model, ""))
+    stages = (stage["module"] for stage in getattr(model, "feature_info", ()))
+    return list(search(model, "")) or list(filter(None, stages))
 
 
 def _is_block(module: nn.Module) -> bool:

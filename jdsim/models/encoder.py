@@ -7,7 +7,8 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.core.arguments import check_choice
-from jdsim.models.weights import Checkpoint, Location, fetch
+from jdsim.models.location import Location, fetch
+from jdsim.models.weights import Checkpoint
 
 Tokens = Float[Array, "n tokens width"]
 

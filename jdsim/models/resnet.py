@@ -9,7 +9,8 @@ from flax import nnx
 from jaxtyping import Array, Float, UInt8
 
 from jdsim.core.arguments import as_array
-from jdsim.models.weights import Checkpoint, Location
+from jdsim.models.location import Location
+from jdsim.models.weights import Checkpoint
 
 Maps = Float[Array, "n height width channels"]
 

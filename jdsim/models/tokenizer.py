@@ -7,7 +7,7 @@ import tokenizers
 from jaxtyping import Bool, Int
 
 from jdsim.core.arguments import check_count
-from jdsim.models.weights import Location, fetch
+from jdsim.models.location import Location, fetch
 
 
 class Tokenizer:

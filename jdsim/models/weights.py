@@ -1,14 +1,11 @@
 """Fill NNX modules from a PyTorch checkpoint in safetensors, on the Hub or in a folder."""
 
-import os
-from pathlib import Path
-
 import jax.numpy as jnp
 import ml_dtypes  # noqa: F401  (gives NumPy the bfloat16 that safetensors asks it for)
 import safetensors
 from flax import nnx
 
-Location = str | os.PathLike
+from jdsim.models.location import Location, fetch
 
 # For each kind of module, its variables and their names in PyTorch.
 _NAMES: dict[type, dict[str, str]] = {
@@ -27,24 +24,6 @@ _NAMES: dict[type, dict[str, str]] = {
 _OLDER_NAMES = {"weight": "gamma", "bias": "beta"}
 # PyTorch puts a kernel's outputs first, then its inputs, then its window.
 _FROM_TORCH = {2: (1, 0), 4: (2, 3, 1, 0)}
-
-
-def fetch(source: Location, file: str) -> Path:
-    """A file of a folder, or else of a model on the Hugging Face Hub."""
-    if Path(source).is_dir():
-        if not Path(source, file).is_file():
-            raise FileNotFoundError(f"{source} holds no {file}.")
-        return Path(source, file)
-    if not isinstance(source, str):
-        raise FileNotFoundError(f"{source} is not a folder.")
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(source, file))
-    except (OSError, ValueError) as error:
-        raise FileNotFoundError(
-            f"{source!r} is not a folder, and the Hugging Face Hub gave no {file} for it: {error}"
-        ) from error
 
 
 class Checkpoint:

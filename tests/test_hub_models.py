@@ -1,0 +1,244 @@
+"""Each kind of published model, built tiny from a config. Expected layers come from running the
+model on one example at a time, with a hook."""
+
+import json
+
+import numpy as np
+import pytest
+import tokenizers
+from cases import assert_close, patches
+from PIL import Image
+
+from jdsim import capture
+from jdsim.hub.examples import read_examples
+
+torch = pytest.importorskip("torch")
+timm, hf, soundfile = map(pytest.importorskip, ["timm", "transformers", "soundfile"])
+
+from safetensors.torch import save_file  # noqa: E402
+
+from jdsim.hub import published  # noqa: E402
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+SMALL |= {"intermediate_size": 16}
+TEXT = SMALL | {"vocab_size": 30}
+VISION = SMALL | {"image_size": 32, "patch_size": 8}
+T5 = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 2, "num_heads": 2, "vocab_size": 30}
+IDS = [
+    np.random.default_rng(i).integers(2, 30, size).tolist()
+    for i, size in enumerate([12, 3, 11, 12, 5, 2, 11])
+]
+LINES = [" ".join(f"w{word}" for word in row) for row in IDS]
+PHOTOS = patches(5, 32).reshape(5, 32, 32, 3).astype(np.uint8)
+PIXELS = torch.tensor(PHOTOS).permute(0, 3, 1, 2) / 127.5 - 1
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def saved(folder, model, processor=None):
+    model.save_pretrained(folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(30)}, "w0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    (processor or hf.PreTrainedTokenizerFast(tokenizer_object=words)).save_pretrained(folder)
+    return model.eval()
+
+
+def square():
+    return hf.ViTImageProcessor(size={"height": 32, "width": 32})
+
+
+def run(folder, data, out=None, **options):
+    loaded = published.load(folder, read_examples(data, 99), "cpu", **options)
+    return loaded.capturer(3)(loaded.model, out)
+
+
+def output_of(model, name, *args, **kwargs):
+    found = []
+    with model.get_submodule(name).register_forward_hook(lambda *call: found.append(call[2])):
+        model(*args, **kwargs)
+    return (found[0] if torch.is_tensor(found[0]) else found[0][0]).numpy()
+
+
+def gemma3():
+    text = TEXT | {"num_key_value_heads": 2, "head_dim": 8}
+    config = hf.Gemma3Config(text_config=text, vision_config=VISION, mm_tokens_per_image=4)
+    return hf.Gemma3Model(config)
+
+
+@pytest.mark.parametrize(
+    ("build", "tower", "block"),
+    [
+        (lambda: hf.FNetModel(hf.FNetConfig(**TEXT)), "", "encoder.layer.1"),
+        (
+            lambda: hf.ConvBertModel(hf.ConvBertConfig(**TEXT, initializer_range=0.3)),
+            *("", "encoder.layer.1"),
+        ),
+        (lambda: hf.BloomModel(hf.BloomConfig(vocab_size=30, hidden_size=16, n_head=2)), "", "h.1"),
+        (
+            lambda: hf.XLNetModel(hf.XLNetConfig(vocab_size=30, d_model=16, n_layer=2, n_head=2)),
+            *("", "layer.1"),
+        ),
+        (
+            lambda: hf.LongformerModel(hf.LongformerConfig(**TEXT, attention_window=8)),
+            *("", "encoder.layer.1"),
+        ),
+        (lambda: hf.T5EncoderModel(hf.T5Config(**T5)), "encoder", "block.1"),
+        (gemma3, "language_model", "layers.1"),
+    ],
+    ids=["FNet", "ConvBERT", "BLOOM", "XLNet", "Longformer", "T5's encoder", "Gemma 3"],
+)
+def test_text_has_the_features_of_each_line_alone(tmp_path, build, tower, block):
+    model = saved(tmp_path, build()).get_submodule(tower)
+    alone = [output_of(model, block, torch.tensor([r])).reshape(-1, 16)[: len(r)] for r in IDS]
+    layers = run(tmp_path, LINES)
+    assert list(layers) == [block[:-1] + "0", block]
+    assert_close(layers[block], [tokens.mean(0) for tokens in alone], 1e-5)
+    layers = run(tmp_path, LINES, tmp_path / "out", pool="none")
+    assert len(layers) == 2
+    assert_close(layers[block], [np.pad(a, ((0, 12 - len(a)), (0, 0))) for a in alone], 1e-5)
+
+
+def test_both_stacks_and_little_padding(tmp_path):
+    model = saved(tmp_path, hf.T5Model(hf.T5Config(**T5)))
+    loaded = published.load(tmp_path, read_examples(LINES, 99), "cpu", pool="words")
+    capturer = loaded.capturer(32)
+    layers = capturer(loaded.model, tmp_path / "out")
+    assert list(layers) == [f"{s}coder.block.{i}" for s in ("en", "de") for i in (0, 1)]
+    for name, layer in layers.items():
+        calls = ((torch.tensor([row]), None, torch.tensor([[0, *row[:-1]]])) for row in IDS)
+        assert_close(layer, np.concatenate([output_of(model, name, *c)[0] for c in calls]), 1e-5)
+    assert capturer.groups.tolist() == [i for i, row in enumerate(IDS) for _ in row]
+    masks = [batch.pool_mask.flatten() for batch in capturer.batches(loaded.model)]
+    assert 0 < (torch.cat(masks) == 0).float().mean() < 0.1
+    assert list(run(tmp_path, LINES, layers="block.0")) == ["block.0:0"]
+
+
+def test_a_masking_model_sees_every_patch(tmp_path):
+    model = saved(tmp_path, hf.ViTMAEModel(hf.ViTMAEConfig(**VISION)), square())
+    layers = run(tmp_path, PHOTOS, pool="patches")
+    block = list(layers)[-1]
+    with pytest.warns(UserWarning, match="does not repeat"):
+        capture(model, PIXELS, layers=block, pool="mean")
+    model.config.mask_ratio = 0.0
+    assert_close(layers[block], output_of(model, block, PIXELS)[:, 1:].mean(1), 1e-5)
+
+
+def test_towers_of_images(tmp_path):
+    model = saved(tmp_path, gemma3(), square()).vision_tower
+    block, layer = run(tmp_path, list(map(Image.fromarray, PHOTOS))).popitem()
+    assert_close(layer, output_of(model, block, PIXELS).mean(1), 1e-5)
+    clip = hf.CLIPModel(hf.CLIPConfig(text_config=TEXT, vision_config=VISION)).eval()
+    wanted = output_of(clip.vision_model, "encoder.layers.1", PIXELS)[:, 1:].mean(1)
+    for given in (PIXELS, {"pixel_values": PIXELS}):
+        (layer,) = capture(clip, given, layers="*.layers.1", pool="patches").values()
+        assert_close(layer, wanted, 1e-5)
+
+
+def test_images_of_their_own_shapes(tmp_path):
+    photos = [PHOTOS[0], PHOTOS[1][:8], PHOTOS[2][:, :16]]
+    naflex = hf.Siglip2ImageProcessor(patch_size=8, max_num_patches=15)
+    vision = SMALL | {"patch_size": 8, "num_patches": 16}
+    model = saved(tmp_path, hf.Siglip2VisionModel(hf.Siglip2VisionConfig(**vision)), naflex)
+    block, layer = run(tmp_path, photos).popitem()
+    for photo, row in zip(photos, layer, strict=True):
+        one = naflex(Image.fromarray(photo), return_tensors="pt")
+        tokens = output_of(model, block, **one)[0, : one["spatial_shapes"].prod()]
+        assert_close(row, tokens.mean(0), 1e-5)
+
+
+def test_packed_patches(tmp_path):
+    vision = {"depth": 2, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 4}
+    model = hf.Qwen2VLModel(hf.Qwen2VLConfig(text_config=TEXT, vision_config=vision))
+    processor = hf.Qwen2VLImageProcessor(patch_size=4, min_pixels=64, max_pixels=1024)
+    model = saved(tmp_path, model, processor).visual
+    photos = [Image.fromarray(a) for a in (PHOTOS[0][:16], PHOTOS[1][:16], PHOTOS[2][:8, :24])]
+    each = [processor(photo, return_tensors="pt").values() for photo in photos]
+    packed = processor(photos, return_tensors="pt").values()
+    for name in ("blocks.1", "merger"):
+        alone = [output_of(model, name, *one) for one in each]
+        means = [tokens.mean(0) for tokens in alone]
+        assert_close(capture(model, *packed, layers=name, pool="mean")[name], means, 1e-5)
+        rows = capture(model, *packed, layers=name, pool="tokens", batch_size=2)[name]
+        assert_close(rows, np.concatenate(alone), 1e-5)
+        assert_close(run(tmp_path, photos, layers=name)[name], means, 1e-5)
+
+
+def test_image_size_and_a_common_view(tmp_path):
+    config = hf.Dinov2WithRegistersConfig(**VISION, num_register_tokens=4)
+    crop = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}
+    processor = hf.BitImageProcessor(**crop, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    model = saved(tmp_path / "dino", hf.Dinov2WithRegistersModel(config), processor)
+    loaded = published.load(tmp_path / "dino", read_examples(PHOTOS, 9), "cpu", pool="positions")
+    block, cells = loaded.capturer(3, grid=(4, 4))(loaded.model).popitem()
+    assert_close(cells, output_of(model, block, PIXELS)[:, 5:].reshape(80, 16), 1e-5)
+    assert run(tmp_path / "dino", PHOTOS, pool="none", image_size=16)[block].shape == (5, 9, 16)
+
+    vit = timm.create_model("test_vit")
+    save_file(vit.state_dict(), tmp_path / "model.safetensors")
+    config = {"architecture": "test_vit", "pretrained_cfg": vit.pretrained_cfg}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert run(tmp_path, PHOTOS, pool="none", image_size=32)["blocks.0"].shape == (5, 5, 64)
+
+
+def tone(seconds, rate, pitch):
+    time = np.arange(round(seconds * rate)) / rate
+    return np.float32(0.5 * np.sin(2 * np.pi * pitch * time) * np.sin(np.pi * time / seconds))
+
+
+@pytest.fixture
+def clips(tmp_path):
+    (tmp_path / "clips").mkdir()
+    kinds = [(0.2, 44_100, "wav"), (0.5, 8_000, "flac"), (0.2, 16_000, "WAV")]
+    for i, (seconds, rate, suffix) in enumerate(kinds):
+        stereo = np.outer(tone(seconds, rate, 200 + 100 * i), [0.5, 1.5])
+        soundfile.write(tmp_path / f"clips/{i}.{suffix}", stereo, rate)
+    return tmp_path / "clips"
+
+
+def test_sounds_are_resampled(clips):
+    examples = read_examples(clips, 9)
+    for i, seconds in enumerate([0.2, 0.5, 0.2]):
+        assert_close(examples.read(i), tone(seconds, 16_000, 200 + 100 * i), 2e-3)
+    soundfile.write(clips / "3.wav", np.zeros(31_000), 1_000)
+    with pytest.warns(UserWarning, match="1 sounds are cut"):
+        assert len(read_examples(clips, 9).read(3)) == 30 * 16_000
+    (clips / "4.wav").write_bytes(b"RIFF")
+    with pytest.raises(ValueError, match=r"sound .*4\.wav"):
+        read_examples(clips, 9)
+
+
+@pytest.mark.parametrize("family", ["Wav2Vec2", "Hubert"])
+def test_waveform_models(tmp_path, clips, family):
+    sizes = {"conv_dim": [8] * 7, "num_conv_pos_embedding_groups": 2}
+    config = getattr(hf, f"{family}Config")(**SMALL, **sizes)
+    extractor = hf.Wav2Vec2FeatureExtractor()
+    model = saved(tmp_path, getattr(hf, f"{family}Model")(config), extractor)
+    waves = map(read_examples(clips, 9).read, range(3))
+    calls = (extractor(wave, sampling_rate=16_000, return_tensors="pt") for wave in waves)
+    wanted = [output_of(model, "encoder.layers.1", **call)[0].mean(0) for call in calls]
+    assert_close(run(tmp_path, clips)["encoder.layers.1"], wanted, 1e-5)
+    with pytest.raises(ValueError, match="takes sound, but the data is text"):
+        run(tmp_path, LINES)
+
+
+def test_whisper_leaves_out_its_padding(tmp_path, clips):
+    sizes = {f"{s}coder_{n}": 2 for s in ("en", "de") for n in ("layers", "attention_heads")}
+    config = hf.WhisperConfig(d_model=16, max_source_positions=50, **sizes)
+    extractor = hf.WhisperFeatureExtractor(chunk_length=1)
+    model = saved(tmp_path, hf.WhisperModel(config), extractor)
+    waves = list(map(read_examples(clips, 9).read, range(3)))
+    made = extractor(waves, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True)
+    frames = output_of(model.encoder, "layers.1", made["input_features"])
+    wanted = [one[:count].mean(0) for one, count in zip(frames, [10, 25, 10], strict=True)]
+    with pytest.warns(UserWarning, match="only the encoder"):
+        assert_close(run(tmp_path, clips)["layers.1"], wanted, 1e-5)
+    options = {"layers": "*.layers.1", "pool": "mean", "pool_mask": made["attention_mask"]}
+    with pytest.warns(UserWarning, match="only its encoder"):
+        assert_close(capture(model, made, **options)["encoder.layers.1"], wanted, 1e-5)
