@@ -1,16 +1,13 @@
 """How many programs a first call compiles, which is most of its time."""
 
-from types import SimpleNamespace
-
 import jax
 import numpy as np
 import pytest
 from cases import assert_close, gaussian
 
-from jdsim import DCKA, stream, sweep
+from jdsim import CKA, DCKA, Deconfounded, stream, sweep
 from jdsim.linalg import routes
 from jdsim.selftest import reference
-from jdsim.sweeps import plan
 
 
 @pytest.fixture
@@ -33,10 +30,18 @@ def test_a_sweep_of_twelve_widths(compiled):
 
 
 @pytest.mark.slow
-def test_where_widths_need_programs_of_their_own_they_grow_linearly(compiled, monkeypatch):
-    monkeypatch.setattr(plan, "_PREPARE_COMPILE_SECONDS", 0)
+def test_removing_directions_takes_no_more_programs(compiled):
+    xs, inputs, _ = layers(204, 8)
+    scores = sweep(xs, inputs=inputs, measure=Deconfounded(CKA(), directions=5))
+    ends = (reference.residual_features(xs[p], inputs, directions=5) for p in (8, 64))
+    assert_close(scores[0, -1], reference.cka(*ends), 1e-5)
+    assert 0 < compiled() <= 6
+
+
+@pytest.mark.slow
+def test_where_widths_need_programs_of_their_own_they_grow_linearly(compiled):
     xs, inputs, wanted = layers(202, 4)
-    assert_close(sweep(xs, inputs=inputs)[0, -1], wanted, 1e-5)
+    assert_close(sweep(xs, inputs=inputs, measure=DCKA(method="lowrank"))[0, -1], wanted, 1e-5)
     assert 4 < compiled() <= 4 + 2
 
 
@@ -53,9 +58,10 @@ def test_auto_gives_a_gpu_no_eigh_that_it_cannot_run(monkeypatch):
         traced = jax.jit(DCKA(max_bytes=2**40)).trace(*shapes)
         return "syev" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
-    monkeypatch.setattr(routes, "current_device", lambda: SimpleNamespace(platform="gpu"))
-    assert has_eigh(routes.MAX_GPU_EIGH)
-    assert not has_eigh(routes.MAX_GPU_EIGH + 1)
+    # There is no GPU here, so the CPU takes its constants.
+    monkeypatch.setitem(routes.PLATFORMS, "cpu", routes.PLATFORMS["gpu"])
+    assert has_eigh(25_000)
+    assert not has_eigh(25_001)
 
 
 @pytest.mark.usefixtures("x64")

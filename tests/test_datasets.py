@@ -86,7 +86,7 @@ def published(tmp_path, monkeypatch):
         monkeypatch.setattr(datasets.images, "_DOMAINNET", url)
         monkeypatch.setattr(datasets.corruptions, "_CIFAR10_C", f"{url}/c.tar")
         monkeypatch.setattr(datasets.sentences, "_STSB", url)
-        monkeypatch.setattr(datasets.files, "CHECKSUMS", {"stsb-ru-test.csv": "0" * 64})
+        monkeypatch.setattr(datasets.downloads, "CHECKSUMS", {"stsb-ru-test.csv": "0" * 64})
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         threading.Thread(target=site.serve_forever).start()

@@ -1,5 +1,7 @@
 """That the self-test notices a wrong value. CI runs the whole of it."""
 
+from dataclasses import dataclass
+
 import jax
 import pytest
 from typer.testing import CliRunner
@@ -8,7 +10,6 @@ from jdsim import CKA
 from jdsim.cli import app
 from jdsim.linalg import inner_table
 from jdsim.linalg.guards import with_gradient_of
-from jdsim.measures.cosine import CosineMeasure
 from jdsim.selftest import run
 
 
@@ -19,14 +20,17 @@ from jdsim.selftest import run
 )
 @pytest.mark.slow
 def test_the_exit_status(fault, status, monkeypatch):
-    # Another `max_bytes` makes another measure, so no program that other tests share is spoilt.
-    measure = CKA(max_bytes=2**30 + id(fault))
+    @dataclass(frozen=True, kw_only=True, repr=False)
+    class Faulty(CKA):
+        def score(self, a, b):
+            return fault(super().score(a, b))
+
+    measure = Faulty()
     arrays = run._made_up(30, 5, 4)
     check = "CKA", (30, 5, 4), 1e-5, lambda: run._errors(measure, arrays)
     monkeypatch.setattr(run, "_checks", lambda: [check])
     monkeypatch.setattr(run, "_SMALL_TIMED", [])
     monkeypatch.setattr(run, "_SMALL_TABLES", [])
-    monkeypatch.setattr(CosineMeasure, "_from_cosine", lambda self, cosine: fault(cosine))
     result = CliRunner().invoke(app, ["selftest", "--small"], catch_exceptions=False)
     assert result.exit_code == status
     assert ("WRONG" in result.output) == bool(status)

@@ -15,7 +15,7 @@ from test_hard_inputs import largest_array
 from jdsim import CKA, DCKA, DRSA, RSA, diagnose, interval, permutation_test
 from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
-from jdsim.stats import diagnostics, loading
+from jdsim.stats import diagnostics
 
 KEY = jax.random.key(0)
 N = 41
@@ -83,10 +83,10 @@ def test_a_p_value_is_never_zero_and_prints_well():
     assert repr(result) == "PermutationTest(value=1, pvalue=0.05)"
 
 
-def test_broad_factors_are_reordered_as_matrices(monkeypatch):
-    monkeypatch.setattr(loading, "_PRODUCTS_PER_GATHER", 0)
-    x, y, _ = NARROW
-    order = np.asarray(jax.random.permutation(jax.random.fold_in(KEY, 0), N))
+def test_broad_factors_are_reordered_as_matrices():
+    # Narrower than tall, yet their product costs more than moving every entry of a Gram.
+    x, y, _ = networks(gaussian(160, 8), 150, 150)
+    order = np.asarray(jax.random.permutation(jax.random.fold_in(KEY, 0), 160))
     result = permutation_test(x, y, measure=CKA(), key=KEY, resamples=19)
     assert_close(result.samples[0], reference.cka(x, y[order]), 1e-5)
 

@@ -193,7 +193,7 @@ def confounder(measure: Protocol, inputs: Data, name: str) -> Inputs:
             f"Pass them, or use {plain} to compare without deconfounding."
         )
     if isinstance(inputs, PreparedInputs):
-        if inputs.kind != measure.inputs_kind:
+        if inputs.kind != measure.traits.inputs_kind:
             raise ValueError(f"{name} was prepared by another measure. Prepare it by {measure}.")
         return inputs
 
@@ -223,8 +223,8 @@ def _shared_rows(measure: Protocol, values: Mapping[str, Inputs], mask: Data) ->
         map_named(lambda member, name: shapes.setdefault(name, member.shape), value, name)
     check_same_rows(shapes)
     first, (rows, *_) = next(iter(shapes.items()))
-    if mask is not None and measure.mask_obstacle:
-        raise ValueError(f"{measure.mask_obstacle}. Select the rows first, as in x[mask].")
+    if mask is not None and not measure.traits.takes_mask:
+        raise ValueError(f"{measure} takes no mask. Select the rows first, as in x[mask].")
     mask = as_mask(mask, rows)
 
     prepared = {name: v for name, v in values.items() if isinstance(v, PreparedInputs)}

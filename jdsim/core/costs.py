@@ -11,7 +11,7 @@ import psutil
 from jax.extend.core import jaxprs_in_params
 
 from jdsim.core.arguments import check_fits, check_indexable
-from jdsim.linalg.devices import current_device
+from jdsim.linalg.routes import platform
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
@@ -22,8 +22,6 @@ _UNITS = {"": 1, "b": 1} | {
 _DENSE_HELD = 3
 # How many arrays as large as its largest a program is taken to hold at once.
 _LARGEST_HELD = 4
-# On a CPU, a batch of larger n×n arrays spends more on getting fresh memory than it saves in calls.
-_MAX_BATCHED_DENSE_ROWS = 600
 
 
 class Sizes(NamedTuple):
@@ -52,6 +50,8 @@ class Cost(NamedTuple):
     counts_pairs: bool = False
     # What an error suggests in its place.
     instead: str = "a sample of the rows, or linear CKA or dCKA"
+    # Roughly the time of a layer that comes as its n×n matrix, where a sweep may choose that.
+    seconds: float = math.inf
 
     def total(self, n: int, columns: float) -> float:
         """All the numbers, when that many columns of data are on the device."""
@@ -59,8 +59,7 @@ class Cost(NamedTuple):
 
     def gains_from_batching(self, n: int) -> bool:
         """Whether several representations are prepared faster under `vmap` than one by one."""
-        is_large = self.is_dense and n > _MAX_BATCHED_DENSE_ROWS
-        return not is_large or current_device().platform != "cpu"
+        return not self.is_dense or n <= platform().max_batched_rows
 
     def check(self, what: str, n: int, itemsize: int, max_bytes: float) -> None:
         """Refuse work whose square arrays would pass `max_bytes`."""

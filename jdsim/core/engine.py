@@ -1,7 +1,7 @@
 """The table engine. `pairwise`, sweeps, streams and permutation tests all score through it."""
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, get_args
@@ -15,6 +15,7 @@ from jdsim.core.arguments import check_choice
 from jdsim.core.prepared import Prepared
 from jdsim.core.protocol import Protocol
 from jdsim.core.steps import as_score, compare
+from jdsim.equations import alignment
 from jdsim.linalg import rounding
 from jdsim.linalg.guards import with_gradient_of
 from jdsim.linalg.inner_table import Order, inner_table
@@ -44,35 +45,32 @@ def table(
         order: For a measure that is a cosine. By default the cheaper one.
     """
 
-    def across(values: list[Array]) -> Array:
+    def across(*values: Array) -> Array:
         joined = jnp.concatenate(values)
         return joined if axis is None else jax.lax.all_gather(joined, axis, tiled=True)
 
-    def each_cell(field: Any) -> tuple[Array, Array]:
-        """A number of each value, as a column for the left and as a row for the right."""
-        return jnp.concatenate(list(map(field, left)))[:, None], across(list(map(field, others)))
+    def each_cell(field: Callable[[Prepared], Any]) -> tuple[Any, Any]:
+        """Numbers of each value, as columns for the left and as rows for the right."""
+        down = jax.tree.map(lambda *values: jnp.concatenate(values)[:, None], *map(field, left))
+        return down, jax.tree.map(across, *map(field, others))
 
     others = right or left
     defined = jnp.logical_and(*each_cell(lambda stack: stack.defined))
     is_mirrored = right is None and measure.symmetric and axis is None
-    from_cosine = measure.cosine_rule
+    from_cosine = measure.traits.from_cosine
     if defined.size == 1 and not (from_cosine and any(map(_is_rounded, left + others))):
         # One score needs no order, and this way its matrices may be sharded by rows.
         pair = jax.tree.map(lambda leaf: leaf[0], (left[0], others[0]))
         return compare(measure, *pair).reshape(1, 1)
     if from_cosine is None:
-        in_rows = measure.scores_in_batches and wanted is None and not is_mirrored
+        in_rows = measure.traits.scores_in_batches and wanted is None and not is_mirrored
         if wanted is not None:
             defined &= wanted | wanted.T if is_mirrored else wanted
         scores = _cell_by_cell(measure, left, others, defined, axis, is_mirrored, in_rows)
     else:
         a, b = ([stack.value.form for stack in side] for side in (left, others))
-        weight_a, weight_b = each_cell(lambda stack: stack.value.weight)
-        scores = from_cosine(
-            inner_table(a, b if right else None, axis, order) * weight_a * weight_b
-        )
-        if left[0].value.pattern is not None:
-            defined &= jnp.equal(*each_cell(lambda stack: stack.value.pattern))
+        norms = each_cell(lambda stack: stack.value._replace(form=None, present=None))
+        scores = from_cosine(alignment(*norms, inner_table(a, b if right else None, axis, order)))
     scores = jnp.where(defined, scores, jnp.nan)
     return jnp.where(np.tri(len(scores), dtype=bool), scores.T, scores) if is_mirrored else scores
 
@@ -168,7 +166,7 @@ def check_precision(precision: object) -> None:
 
 
 def can_round(measure: Protocol, value: Prepared) -> bool:
-    return measure.cosine_rule is not None and rounding.can_round(value.value)
+    return measure.traits.from_cosine is not None and rounding.can_round(value.value)
 
 
 def rounded(stack: Prepared) -> tuple[Prepared, Bool[Array, " m"]]:

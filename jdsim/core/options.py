@@ -144,6 +144,10 @@ def _members(kind: type) -> dict[str, Any]:
         return dict(vars(kind))
     names = " ".join(_HASHED_WITH[method] for method in _HASHED_WITH.keys() & vars(kind)).split()
     fixed = {name: False if name == "symmetric" else _Text(f"Protocol.{name}") for name in names}
+    # Released stores hold scores that ignored a plain mixin's `embed`, so those get another key.
+    writer = next(base for base in kind.__mro__ if "embed" in vars(base))
+    if not issubclass(writer, Protocol) and kind.own_traits is not Protocol.own_traits:
+        fixed["embed"] = _Text("from a mixin")
     return fixed | written_in(kind)
 
 

@@ -1,4 +1,4 @@
-"""What a measure provides: `embed` and `score`, and hooks whose defaults are built on those two.
+"""What a measure provides: `embed`, `score`, a record of traits, and three optional hooks.
 
 The rest of jdsim knows a measure only through this class. `Measure` adds the ways to call one.
 """
@@ -7,33 +7,51 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, check_positive
 from jdsim.core.costs import Cost, traced_cost
-from jdsim.core.data_kinds import Features, Indices
+from jdsim.core.data_kinds import Features
+from jdsim.core.embeddings import Embedded, Embeddings
 from jdsim.linalg.column_sums import Rows
-from jdsim.linalg.normalize import Flag, Mask, spread
+from jdsim.linalg.normalize import Flag, Mask
 from jdsim.linalg.regression import Regression
+from jdsim.linalg.routes import Method
 
-Permuter = Callable[[Indices], Any]
 
-# A class that rewrites one of the two methods cannot keep the hooks that were built on the old one.
-_BUILT_ON = {
-    "embed": (
-        *("embed_rows", "data_kind", "mask_obstacle", "estimate_cost", "permuter", "dense_seconds"),
-        *("on_split_rows", "on_moments", "weighs_rows_by_scale"),
-    ),
-    "score": (
-        *("cosine_rule", "scores_in_batches", "score_pooled", "symmetric", "score_range"),
-        *("on_moments", "weighs_rows_by_scale"),
-    ),
+class Traits(NamedTuple):
+    """What jdsim may assume of a measure. The defaults assume nothing, and always work."""
+
+    reads: Features = Features()
+    makes: Embeddings = Embeddings()
+    # Whether `embed` takes `mask=`.
+    takes_mask: bool = False
+    # From rows, columns and the confounders' columns. By default the measure is traced.
+    cost: Callable[[int, int, int], Cost] | None = None
+    # Whether devices can share its n×n matrices by rows.
+    splits_rows: bool = False
+    # If the cosine of two `Normed` embeddings decides the score, how it does.
+    from_cosine: Callable[[Array], Array] | None = None
+    # Whether `score` is quicker under `vmap`. Taking turns with LAPACK slows each product down.
+    scores_in_batches: bool = False
+    # Whether the columns' second moments decide the score, as a stream needs.
+    from_moments: bool = False
+    # Whether scaling a centred row by √w counts it w times, as `influence` assumes.
+    weighs_rows_by_scale: bool = False
+    # Equal for measures that can use each other's prepared confounders.
+    inputs_kind: Hashable = None
+
+
+# A class that rewrites one of the two methods loses the traits that were true of the old one.
+_TRUE_OF = {
+    "embed": ("reads", "makes", "takes_mask", "cost", "splits_rows"),
+    "score": ("from_cosine", "scores_in_batches"),
 }
+_TRUE_OF_BOTH = "from_moments", "weighs_rows_by_scale"
+_ATTRIBUTES_OF_SCORE = "symmetric", "score_range"
 
 
 def cost_option(default: Any) -> Any:
@@ -52,14 +70,6 @@ def scoring_options(measure: "Protocol") -> dict[str, Any]:
     return {f.name: value for f, value in values if "later" not in f.metadata or value != f.default}
 
 
-class Embedded(NamedTuple):
-    """What `embed_rows` returns. `value` is finite even where the score is not `defined`."""
-
-    value: Any
-    defined: Flag
-    finite: Flag = True
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Protocol:
     max_bytes: float = cost_option(DEFAULT_MAX_BYTES)
@@ -69,12 +79,11 @@ class Protocol:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for method, hooks in _BUILT_ON.items():
-            for hook in hooks:
-                is_outdated = _writer(cls, method) < _writer(cls, hook)
-                if is_outdated and (method in vars(cls) or not _is_default(cls, hook)):
-                    setattr(cls, hook, vars(Protocol)[hook])
-        if cls.deconfounded and cls.embed_rows is Protocol.embed_rows:
+        for name in _ATTRIBUTES_OF_SCORE:
+            is_outdated = _is_newer(cls, "score", name)
+            if is_outdated and ("score" in vars(cls) or not _is_default(cls, name)):
+                setattr(cls, name, vars(Protocol)[name])
+        if cls.deconfounded and _is_newer(cls, "embed", "own_traits"):
             raise TypeError(
                 f"{cls.__name__} rewrites embed, which never sees the confounder. Extend Measure, "
                 f"and use Deconfounded({cls.__name__}())."
@@ -83,8 +92,7 @@ class Protocol:
     def __post_init__(self) -> None:
         check_positive("max_bytes", self.max_bytes)
         kind = type(self)
-        can_embed = kind.embed is not Protocol.embed or kind.embed_rows is not Protocol.embed_rows
-        if not can_embed or kind.score is Protocol.score:
+        if _is_default(kind, "embed") or _is_default(kind, "score"):
             raise TypeError(f"{kind.__name__} must define embed(self, x) and score(self, a, b).")
 
     def __repr__(self) -> str:
@@ -97,17 +105,11 @@ class Protocol:
 
         `x` is finite and not constant. It is as the user gave it: neither centred nor scaled.
         """
-        if self.deconfounded:
-            raise TypeError(f"{self} needs a confounder. Call prepare(x, inputs).")
-        # jdsim's own measures write `embed_rows`, which a subclass may have dropped.
-        owner = next(k for k in type(self).__mro__ if _writes(k, "embed_rows"))
-        return vars(owner)["embed_rows"](self, x, None, None).value
+        raise NotImplementedError
 
     def score(self, a: Any, b: Any) -> Float[Array, ""]:
         """The score of two embeddings: `a` is x's, and `b` is y's."""
         raise NotImplementedError
-
-    # What a measure accepts.
 
     @property
     def min_rows(self) -> int:
@@ -119,44 +121,35 @@ class Protocol:
         """The lowest and the highest possible score, to which intervals are cut."""
         return -math.inf, math.inf
 
-    @property
-    def data_kind(self) -> Features:
-        return Features()
+    def own_traits(self) -> Traits:
+        """What is true of this class's own `embed` and `score`."""
+        return Traits()
 
-    @property
-    def mask_obstacle(self) -> str | None:
-        """Why the measure takes no mask, or None if it takes one."""
-        return f"{type(self).__name__} takes no mask"
+    # The optional hooks. A deconfounded measure has the last two, and `embed` takes `confounder=`.
 
     def warn_about(self, layer: Checked, name: str) -> None:
         """Warn of a layer whose score would mislead. It is called only where values are known."""
 
-    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
-        """For a layer of p columns and confounders of p0 in all, which is 0 if there are none."""
-        return _cost_of_program(self, n, p)
-
-    # Embedding, with all that jdsim knows about the data.
-
-    def embed_rows(self, x: Rows, confounder: Any, mask: Mask) -> Embedded:
-        """Embed what `data_kind` has cleaned. Here it guards `embed` against data with no score."""
-        assert isinstance(x, jax.Array)
-        varies = spread(x) > 0
-        # `embed` may divide by zero on a constant layer, and that NaN would reach the gradients of
-        # other layers. So it gets made-up rows instead, and its result is then discarded.
-        harmless = jnp.sin(jnp.arange(x.size, dtype=x.dtype) ** 2).reshape(x.shape)
-        value = jax.tree.map(jnp.asarray, self.embed(jnp.where(varies, x, harmless)))
-        has_nan = [jnp.isnan(leaf).any() for leaf in jax.tree.leaves(value)]
-        defined = varies & ~jnp.array(has_nan, bool).any()
-        value = jax.tree.map(lambda leaf: jnp.where(defined, leaf, jnp.zeros_like(leaf)), value)
-        return Embedded(value, defined)
-
     def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[Any, Flag]:
-        """From cleaned rows, or `Confounders` of them, to what `embed_rows` takes, if usable."""
+        """From cleaned rows, or `Confounders` of them, to what `embed` takes, if usable."""
         raise TypeError(f"{self} takes no confounder.")
 
     def fit_regression(self, x: Rows, confounder: Any) -> Regression:
-        """The regression inside `embed_rows`, laid open for `diagnose`."""
+        """The regression inside `embed`, laid open for `diagnose`."""
         raise TypeError(f"{self} takes no confounder.")
+
+    # The rest follows from the above, and is never overridden.
+
+    @property
+    def traits(self) -> Traits:
+        """`own_traits`, less those of a method that a subclass or a mixin has rewritten."""
+        rewritten = (method for method in _TRUE_OF if _is_newer(type(self), method, "own_traits"))
+        lost = (name for method in rewritten for name in _TRUE_OF[method] + _TRUE_OF_BOTH)
+        return self.own_traits()._replace(**{name: getattr(Traits(), name) for name in lost})
+
+    @property
+    def data_kind(self) -> Features:
+        return self.traits.reads
 
     @property
     def prepared_kind(self) -> Hashable:
@@ -165,81 +158,42 @@ class Protocol:
         kinds = tuple(o.prepared_kind if isinstance(o, Protocol) else o for o in options)
         return type(self), kinds  # type: ignore[return-value]
 
-    @property
-    def inputs_kind(self) -> Hashable:
-        """Equal for measures that can use each other's prepared confounders."""
-        return self.prepared_kind
+    def embedded(self, x: Rows, confounder: Any = None, mask: Mask = None) -> Embedded:
+        """`embed` of what `data_kind` has cleaned, and whether that has a score."""
+        given = {"confounder": confounder, "mask": mask}
+        given = {name: value for name, value in given.items() if value is not None}
+        return self.traits.makes.make(functools.partial(self.embed, **given), x)
 
-    # What some statistics need.
+    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
+        """For a layer of p columns and confounders of p0 in all, which is 0 if there are none."""
+        cost = self.traits.cost
+        return cost(n, p, p0) if cost else _cost_of_program(self, n, p)
 
-    @property
-    def weighs_rows_by_scale(self) -> bool:
-        """Whether scaling a centred row by √w counts it w times, as `influence` assumes."""
-        return False
-
-    def score_pooled(self, values: list[Any], pools: Float[Array, "k m m"]) -> Float[Array, "k m"]:
-        """Each of m embeddings against the mean of those that its row in each of `pools` marks."""
-        raise ValueError(f"{self} has no mean of several layers. Use the RSA or the CKA family.")
-
-    # Fast paths.
-
-    @property
-    def cosine_rule(self) -> Callable[[Array], Array] | None:
-        """If embeddings are `Normed` matrices and their cosine decides the score, how it does."""
-        return None
-
-    @property
-    def scores_in_batches(self) -> bool:
-        """Whether `score` is quicker under `vmap`, as when it is a product and then LAPACK.
-
-        Taking turns cell by cell, LAPACK's idle threads would slow each product down.
-        """
-        return False
-
-    def permuter(self, value: Any, n: int) -> Permuter | None:
-        """A short cut from an embedding to that of the same rows in another order.
-
-        A deconfounded measure has none: the confounder would be reordered with the rows.
-        """
-        return None
-
-    def dense_seconds(self, n: int) -> float:
-        """Roughly the cost of a layer that comes as its n×n sum, if a sweep may choose that."""
-        return math.inf
-
-    def on_split_rows(self) -> Self | None:
-        """The measure on a route whose n×n matrices devices can share by rows, if it has one."""
-        return None
-
-    def on_moments(self) -> Self | None:
-        """The measure on a route that keeps factors, if second moments decide its scores."""
-        return None
+    def by_method(self, method: Method) -> Self:
+        """The same measure on that route to its projection, if it has one."""
+        return replace(self, method=method) if self.deconfounded else self  # type: ignore[call-arg]
 
 
 def written_in(kind: type) -> dict[str, Any]:
-    """A class's attributes, less the hooks that its own `embed` or `score` set back to defaults."""
-    hooks = {hook for method in _BUILT_ON.keys() & vars(kind) for hook in _BUILT_ON[method]}
-    reset = {hook for hook in hooks & vars(kind).keys() if _is_default(kind, hook)}
-    return {name: value for name, value in vars(kind).items() if name not in reset}
+    """A class's attributes, less those that its own `score` set back to their defaults."""
+    reset = _ATTRIBUTES_OF_SCORE if "score" in vars(kind) else ()
+    return {k: v for k, v in vars(kind).items() if not (k in reset and _is_default(kind, k))}
 
 
 def _is_default(kind: type, name: str) -> bool:
     return inspect.getattr_static(kind, name) is vars(Protocol)[name]
 
 
-def _writer(kind: type, name: str) -> int:
-    """How far up among the bases of `kind`, mixins included, that attribute is defined."""
-    return next(place for place, base in enumerate(kind.__mro__) if name in vars(base))
-
-
-def _writes(kind: type, name: str) -> bool:
-    return vars(kind).get(name, vars(Protocol)[name]) is not vars(Protocol)[name]
+def _is_newer(kind: type, name: str, other: str) -> bool:
+    """Whether `name` is defined before `other` among the bases of `kind`, mixins included."""
+    first = next(base for base in kind.__mro__ if name in vars(base) or other in vars(base))
+    return other not in vars(first)
 
 
 @functools.lru_cache(maxsize=256)
 def _cost_of_program(measure: Protocol, n: int, p: int) -> Cost:
     def with_itself(x: Float[Array, "n p"]) -> Float[Array, ""]:
-        value = measure.embed_rows(x, None, None).value
+        value = measure.embedded(x).value
         return measure.score(value, value)
 
     return traced_cost(with_itself, n, p)

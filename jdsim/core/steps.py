@@ -35,7 +35,7 @@ def step(function: Callable) -> Any:
 
 
 def clean(measure: Protocol, x: Checked | ColumnSum, mask: Mask) -> tuple[Rows, Flag]:
-    """The rows as the measure's hooks take them, and whether they were finite."""
+    """The rows as `embed` takes them, and whether they were finite."""
     if isinstance(x, ColumnSum):
         return x, x.finite
     return measure.data_kind.clean(as_matrix(x), mask)
@@ -57,7 +57,7 @@ def prepare_inputs(measure: Protocol, inputs: Inputs, mask: Mask) -> PreparedInp
     content, usable = measure.embed_inputs(with_one_dtype(cleaned), mask)
     shape = members[0].shape[0], width(cleaned)
     return PreparedInputs(
-        content, jnp.array([*finite, usable]).all(), mask, shape, measure.inputs_kind
+        content, jnp.array([*finite, usable]).all(), mask, shape, measure.traits.inputs_kind
     )
 
 
@@ -72,7 +72,7 @@ def prepare(measure: Protocol, x: Checked, inputs: Inputs, mask: Mask) -> Prepar
             # Traced masks could not be compared when the arguments were checked.
             finite &= (mask == confounder.mask).all()
 
-    embedded = measure.embed_rows(rows, content, mask)
+    embedded = measure.embedded(rows, content, mask)
     finite &= embedded.finite
     defined = embedded.defined & finite
     if mask is not None:

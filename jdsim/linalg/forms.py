@@ -1,4 +1,4 @@
-"""The two ways to hold an n×n matrix, and the inner product between any two of them."""
+"""The ways to hold an n×n matrix, and the inner product between any two of them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -43,8 +43,17 @@ class Factor:
 Form = Dense | Factor
 
 
+class Diagonal(NamedTuple):
+    """A matrix in the basis of its own eigenvectors."""
+
+    entries: Float[Array, " m"]
+
+
 class Normed(NamedTuple):
-    """A matrix, and one over its norm, which is 0 where the score is undefined."""
+    """A matrix, and one over its norm, which is 0 where the score is undefined.
+
+    Fresh from `embed`, it is NaN if the data was not finite.
+    """
 
     form: Form
     weight: Float[Array, ""]
@@ -58,8 +67,10 @@ def densify(form: Form) -> Float[Array, "n n"]:
     return form.matrix if isinstance(form, Dense) else outer(form.left)
 
 
-def inner(a: Form, b: Form) -> Float[Array, ""]:
+def inner(a: Form | Diagonal, b: Form | Diagonal) -> Float[Array, ""]:
     """tr(AB): O(n²) for two dense forms, O(n²k) for one, O(nk²) for two factors."""
+    if isinstance(a, Diagonal) or isinstance(b, Diagonal):
+        return jnp.sum(diagonal(a) * diagonal(b))
     if isinstance(a, Dense):
         return dot(a.matrix, b.matrix) if isinstance(b, Dense) else inner(b, a)
     left, right = a.columns
@@ -79,7 +90,9 @@ def inner(a: Form, b: Form) -> Float[Array, ""]:
     return off_diagonal - jnp.sum(a.removed * b.removed)
 
 
-def diagonal(form: Factor) -> Float[Array, " n"]:
+def diagonal(form: Form | Diagonal) -> Float[Array, " n"]:
+    if not isinstance(form, Factor):
+        return form.entries if isinstance(form, Diagonal) else jnp.diagonal(form.matrix)
     return jnp.sum(jnp.multiply(*form.columns), axis=1)
 
 
@@ -107,13 +120,14 @@ def off_diagonal_inner(a: Factor, b: Factor) -> Float[Array, ""]:
     return sums.sum()
 
 
-def squared_norm(form: Form) -> Float[Array, ""]:
+def squared_norm(form: Form | Diagonal) -> Float[Array, ""]:
     return inner(form, form)
 
 
-def column_count(k: Form) -> int:
-    return (k.left if isinstance(k, Factor) else k.matrix).shape[1]
+def shape_of(k: Form) -> tuple[int, ...]:
+    """n, and the columns that stand for the matrix."""
+    return (k.left if isinstance(k, Factor) else k.matrix).shape
 
 
 def trace(k: Form) -> Float[Array, ""]:
-    return jnp.trace(k.matrix) if isinstance(k, Dense) else jnp.sum(k.left**2, axis=1).sum()
+    return diagonal(k).sum()

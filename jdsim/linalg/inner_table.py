@@ -21,6 +21,7 @@ from jdsim.linalg.guards import with_gradient_of
 from jdsim.linalg.moments import Sum
 from jdsim.linalg.products import outer, row_products
 from jdsim.linalg.rounding import numbers
+from jdsim.linalg.routes import platform
 from jdsim.linalg.sharding import pass_round
 from jdsim.linalg.stacks import cell_table
 
@@ -31,8 +32,6 @@ Table = Float[Array, "M N"]
 _TILE_ROWS = 340
 # Dense matrices alone are cut into runs of rows with about this many entries, quick to copy.
 _RUN_ENTRIES = 2**13
-# A multiply-add takes this many times as long in a tile as in the one large product of pairs.
-_TILE_SLOWDOWN = 1.3
 # The share of a symmetric product that `outer` computes.
 _MIRRORED_SHARE = 5 / 8
 
@@ -57,7 +56,7 @@ def inner_table(
 
 def cheaper_order(left: list[Form], right: list[Form] | None, devices: int = 1) -> Order:
     costs = multiply_adds(left, right, devices)
-    return "pairs" if costs["pairs"] <= _TILE_SLOWDOWN * costs["tiles"] else "tiles"
+    return "pairs" if costs["pairs"] <= platform().tile_slowdown * costs["tiles"] else "tiles"
 
 
 def multiply_adds(

@@ -3,9 +3,8 @@
 In an orthonormal basis of Z, extended by what X adds to it, A is a small matrix WWᵀ - αM.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -17,11 +16,10 @@ from jdsim.linalg.eigenpairs import (
     resolve_iteratively,
     top_eigenpairs,
 )
-from jdsim.linalg.forms import Dense, Factor, Form, densify, inner
+from jdsim.linalg.forms import Dense, Diagonal, Factor, Form, densify, inner
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
-from jdsim.linalg.products import dot, matmul, outer
-from jdsim.linalg.regression import slope
-from jdsim.linalg.routes import worth_iterating
+from jdsim.linalg.products import matmul, outer
+from jdsim.linalg.routes import Solver
 
 
 class InputBasis(NamedTuple):
@@ -98,77 +96,64 @@ def _express(
     return frame, jnp.vstack([frame.rotate(head), root.T])
 
 
-class _Solution(NamedTuple):
-    """All eigenpairs of the small matrix, or the top p of WWᵀ - diag(d) if `d` is there."""
+class Small(NamedTuple):
+    """XXᵀ and ZZᵀ in a frame: dense for one eigh, or a factor and a diagonal for the iteration."""
 
     frame: _Frame
-    w: Float[Array, "m p"]
-    d: Float[Array, " m"] | None
-    pairs: Eigenpairs
+    k: Form
+    k0: Dense | Diagonal
 
 
-def _solve(x: Float[Array, "n p"], basis: InputBasis) -> tuple[_Solution, Float[Array, ""]]:
-    """The small problem solved, and ‖XXᵀ‖²."""
-    (n, p), k = x.shape, len(basis.spectrum)
-    chex.assert_shape(basis.rotation, (k, k))
-    extra = p if k < n else 0
-    if worth_iterating(k + extra, p):
+def in_basis(k: Factor, basis: InputBasis, solver: Solver) -> Small:
+    """Both matrices in a frame of m = p + p₀ columns, or n on wide inputs. It has no gradient."""
+    x, size = jax.lax.stop_gradient(k.left), len(basis.spectrum)
+    added = 0, x.shape[1] if size < len(x) else 0
+    if solver == "iteration":
         frame, w = _express(x, basis.q, basis.rotation)
-        explained = jnp.sum(basis.spectrum * jnp.sum(w[:k] ** 2, axis=1))
-        alpha = divide_or_zero(explained, jnp.sum(basis.spectrum**2))
-        d = jnp.pad(alpha * basis.spectrum, (0, extra))
-        moments = outer(w.T)
-        return _Solution(frame, w, d, top_eigenpairs(w, d)), dot(moments, moments)
+        return Small(frame, Factor(w), Diagonal(jnp.pad(basis.spectrum, added)))
     frame, w = _express(x, basis.q, basis.rotation if basis.q is None else None)
-    gram = outer(w)
     input_gram = jnp.diag(basis.spectrum) if basis.moments is None else basis.moments
-    input_gram = jnp.pad(input_gram, (0, extra))
-    pairs = Eigenpairs(*eigh(gram - slope(Dense(gram), Dense(input_gram)) * input_gram))
-    return _Solution(frame, w, None, pairs), dot(gram, gram)
+    return Small(frame, Dense(outer(w)), Dense(jnp.pad(input_gram, added)))
 
 
 @jax.custom_vjp
-def positive_factor(
-    x: Float[Array, "n p"], k0: Form, basis: InputBasis
-) -> tuple[Float[Array, "n p"], Float[Array, ""]]:
-    """B with BBᵀ = A⁺, and ‖XXᵀ‖² to judge it by, which carries no gradient.
-
-    B is unique only up to rotation, so it has a gradient only through functions of BBᵀ.
-    """
-    return _forward(x, k0, basis)[0]
+def positive_part(k: Factor, alpha: Float[Array, ""], k0: Form, small: Small) -> Factor:
+    """B with BBᵀ = A⁺. It is unique only up to rotation, so only BBᵀ has a gradient."""
+    return _forward(k, alpha, k0, small)[0]
 
 
-def _forward(x: Float[Array, "n p"], k0: Form, basis: InputBasis) -> tuple[tuple, tuple]:
-    solution, source = _solve(x, basis)
-    values, vectors = solution.pairs.top(x.shape[1])
-    factor = solution.frame.lift(vectors * sqrt_or_zero(values))
-    return (factor, source), (x, k0, solution, factor)
+def _forward(k: Factor, alpha: Float[Array, ""], k0: Form, small: Small) -> tuple[Factor, tuple]:
+    if isinstance(small.k0, Diagonal):
+        pairs = top_eigenpairs(cast(Factor, small.k).left, alpha * small.k0.entries)
+    else:
+        pairs = Eigenpairs(*eigh(densify(small.k) - alpha * small.k0.matrix))
+    values, vectors = pairs.top(k.left.shape[1])
+    factor = small.frame.lift(vectors * sqrt_or_zero(values))
+    return Factor(factor), (k, alpha, k0, small, pairs, factor)
 
 
-def _backward(saved: tuple, cotangents: tuple[Array, Array]) -> tuple[Array, Form, None]:
+def _backward(saved: tuple, of_factor: Factor) -> tuple[Factor, Array, Form, None]:
     """Ā = V(VᵀGV)Vᵀ + VYᵀ + YVᵀ with yᵢ = λᵢ(λᵢ - A)⁻¹(I - VVᵀ)Gvᵢ, for the cotangent G of A⁺."""
-    x, k0, (frame, w, d, pairs), factor = saved
-    top = pairs.top(x.shape[1])
+    k, alpha, k0, (frame, small_k, small_k0), pairs, factor = saved
+    top = pairs.top(factor.shape[1])
     inverse_roots = divide_or_zero(1.0, sqrt_or_zero(top.values))
-    v, gv = factor * inverse_roots, cotangents[0] * inverse_roots / 2
+    v, gv = factor * inverse_roots, of_factor.left * inverse_roots / 2
     vectors = jnp.where(inverse_roots > 0, top.vectors, 0)
 
     g = frame.coordinates(gv)
     along = matmul(vectors, matmul(vectors.T, g))
     across = (
-        resolve_directly(pairs, top.values, g - along)
-        if d is None
-        else resolve_iteratively(w, d, pairs, g)
+        resolve_iteratively(small_k.left, alpha * small_k0.entries, pairs, g)
+        if isinstance(small_k0, Diagonal)
+        else resolve_directly(pairs, top.values, g - along)
     )
     # A is zero outside the frame, so there yᵢ is Gvᵢ itself.
     cotangent = Factor(v, 2 * gv + frame.lift(along + 2 * (across - g)))
 
-    def pairing(x: Float[Array, "n p"], k0: Form) -> Float[Array, ""]:
-        k = Factor(x)
-        return inner(cotangent, k) - slope(k, k0) * inner(cotangent, k0)
+    def pairing(k: Factor, alpha: Float[Array, ""], k0: Form) -> Float[Array, ""]:
+        return inner(cotangent, k) - alpha * inner(cotangent, k0)
 
-    x_bar, k0_bar = jax.grad(pairing, argnums=(0, 1))(x, k0)
-    return x_bar, k0_bar, None
+    return *jax.grad(pairing, argnums=(0, 1, 2))(k, alpha, k0), None
 
 
-positive_factor.defvjp(_forward, _backward)
+positive_part.defvjp(_forward, _backward)

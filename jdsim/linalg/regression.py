@@ -1,15 +1,15 @@
-"""Regress the input's matrix out of a representation's (Cui et al. 2022, Eq. 3 and 5)."""
+"""What the regression needs beyond the paper: several confounders, an intercept, and factors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.decompose import unbatched_on_cpu
-from jdsim.linalg.forms import Dense, Factor, Form, densify, inner, squared_norm
+from jdsim.linalg.forms import Dense, Factor, Form, densify, inner
 from jdsim.linalg.guards import above_noise, divide_or_zero, eps, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, count_rows, keep_pairs
 from jdsim.linalg.products import dot, matmul, outer
@@ -39,12 +39,22 @@ class Regression(NamedTuple):
     usable: Flag
 
 
-def slope(k: Form, k0: Form) -> Float[Array, ""]:
-    """The least-squares alpha of Eq. 5, or 0 if `k0` is zero."""
-    return divide_or_zero(inner(k, k0), squared_norm(k0))
+def fitted_mixture(
+    k: Form, confounder: Any, as_fitted: Callable[[Form], Form], *, non_negative: bool
+) -> tuple[Form, Float[Array, " members"]]:
+    """The one matrix to regress `k` on, and each member's weight in it.
+
+    Of several `Confounders` that is their fitted sum, on which the slope is 1. So all routes take
+    it as they take a single one. `as_fitted` applies the centring that the fit has.
+    """
+    if isinstance(confounder, Form):
+        return confounder, jnp.ones(1)
+    members = confounder.members
+    weights = _slopes(as_fitted(k), list(map(as_fitted, members)), non_negative=non_negative)
+    return _mixture(members, weights), weights
 
 
-def slopes(k: Form, members: Sequence[Form], *, non_negative: bool) -> Float[Array, " m"]:
+def _slopes(k: Form, members: Sequence[Form], *, non_negative: bool) -> Float[Array, " m"]:
     """The least-squares weight of each member. It is 0 for one that adds nothing to the others."""
     count = len(members)
     upper = {(i, j): inner(members[i], members[j]) for j in range(count) for i in range(j + 1)}
@@ -89,7 +99,7 @@ def _positive_set(moments: Float[Array, "m m"], target: Float[Array, " m"]) -> B
     return jax.lax.while_loop(lambda state: state[2] & (state[0] < limit), pivot, start)[1]
 
 
-def mixture(members: Sequence[Form], weights: Float[Array, " m"]) -> Form:
+def _mixture(members: Sequence[Form], weights: Float[Array, " m"]) -> Form:
     """The weighted sum. It is a factor if all members are, with fewer than n columns in all."""
     factors = [member.left for member in members if isinstance(member, Factor)]
     if len(factors) == len(members) and sum(z.shape[1] for z in factors) < len(factors[0]):
@@ -115,22 +125,21 @@ def regressor(k0: Float[Array, "i j"], intercept: bool, mask: Mask = None) -> Fl
     return jnp.where(varies(k0, mask), subtract_mean(k0, mask), 0) if intercept else k0
 
 
-def residual(
-    k: Float[Array, "i j"], k0: Float[Array, "i j"], *, intercept: bool = False, mask: Mask = None
-) -> Float[Array, "i j"]:
-    """`k - alpha * k0`, less a fitted constant if there is an intercept."""
-    k, k0 = subtract_mean(k, mask) if intercept else k, regressor(k0, intercept, mask)
-    return k - slope(Dense(k), Dense(k0)) * k0
+def subtract(k: Form, alpha: Float[Array, ""], k0: Form) -> Form:
+    """K - αK⁰, which stays a factor if both are."""
+    if isinstance(k, Factor) and isinstance(k0, Factor):
+        return _subtract_factors(k, alpha, k0)
+    return Dense(densify(k) - alpha * densify(k0))
 
 
-def factored_residual(k: Factor, k0: Factor) -> Factor:
+def _subtract_factors(k: Factor, alpha: Float[Array, ""], k0: Factor) -> Factor:
     """XXᵀ - αZZᵀ as a factor, in O(n(p + p₀)²).
 
     For any C it equals Z(XCᵀ - αZ)ᵀ + (X - ZC)Xᵀ. With X ≈ ZC both terms shrink as the residual
     does, where XXᵀ and αZZᵀ would cancel only inside the score, at twice the loss of digits.
     """
     is_plain = k.removed is None or k0.removed is None
-    x, z, alpha = k.left, k0.left, slope(k, k0)
+    x, z = k.left, k0.left
     moments = outer(z.T)
     norm = sqrt_or_zero(dot(moments, moments))
     ridged = moments + jnp.where(norm > 0, _RIDGE * norm, 1) * jnp.eye(len(moments), dtype=z.dtype)

@@ -1,53 +1,84 @@
-"""Every choice that `method="auto"` makes. Routes change the cost, never the answer."""
+"""The choice between ways to one answer, and every constant that it rests on."""
 
-from functools import partial
-from typing import Literal
+import math
+from typing import Literal, NamedTuple
 
-import jax
-from jaxtyping import Array, Float
-
-from jdsim.linalg import psd_eigh, psd_polynomial
 from jdsim.linalg.devices import current_device
 
 Method = Literal["auto", "eigh", "lowrank", "polynomial"]
-
-# cuSOLVER is reported to fail on larger matrices.
-MAX_GPU_EIGH = 25_000
-# On two CPU cores, one eigh of size n takes about this times n³.
-_EIGH_SECONDS = 1.2e-10
+# What finds a PSD part. "auto" is the `dense_solver` of the platform that a program is lowered for.
+Solver = Literal["eigh", "iteration", "polynomial", "auto"]
 
 
-def dense_seconds(n: int) -> float:
-    """Roughly what the dense route costs for one layer, to weigh against compiling another."""
-    return _EIGH_SECONDS * n**3
+class Platform(NamedTuple):
+    """What work costs on one kind of device. The defaults were measured on two CPU cores."""
+
+    is_measured: bool
+    # Thirty products lose to LAPACK, but an accelerator's eigh is slow and cannot be sharded.
+    dense_solver: Solver = "eigh"
+    max_eigh: float = math.inf
+    # Iterating finds p eigenpairs sooner than one eigh of at least this size, and this many p.
+    min_iterated_size: int = 512
+    min_iterated_ratio: int = 5
+    # Seconds for an eigh of size n over n³, for one entry of a Gram, and to compile for one width.
+    eigh_seconds: float = 1.2e-10
+    entry_seconds: float = 2e-8
+    compile_seconds: float = 1.0
+    # A batch of larger n×n arrays spends more on getting fresh memory than it saves in calls.
+    max_batched_rows: float = 600
+    # A multiply-add takes this many times as long in a table's tiles as in one large product.
+    tile_slowdown: float = 1.3
+    # Moving one entry of a matrix takes as long as about this many terms of a product.
+    products_per_gather: int = 128
+    # Up to this width, building a matrix anew is as fast as picking its entries from a stored one.
+    max_rebuilt_width: int = 32
+    # Moments of up to this size take less time to score than to compile for.
+    max_padded_moments: int = 768
 
 
-def worth_iterating(size: int, p: int) -> bool:
-    """Whether a few O(size·p²) rounds find the top p eigenpairs sooner than one O(size³) eigh."""
-    return size >= max(5 * p, 512)
+_ACCELERATOR = Platform(is_measured=False, dense_solver="polynomial", max_batched_rows=math.inf)
+PLATFORMS = {
+    "cpu": Platform(is_measured=True),
+    # cuSOLVER is reported to fail on larger matrices.
+    "gpu": _ACCELERATOR._replace(max_eigh=25_000),
+    "tpu": _ACCELERATOR,
+}
 
 
-def stays_factored(method: Method, n: int, p: int, p0: int, *, psd: bool) -> bool:
-    """Whether linear dCKA works on factors, given the widths p of a layer and p0 of the inputs.
+def platform() -> Platform:
+    """The row of the device that holds the data."""
+    return PLATFORMS.get(current_device().platform, _ACCELERATOR)
 
-    The result's form must be known while tracing, so shapes decide, with the default backend.
-    """
-    if p >= n or (p0 >= n and not psd):
-        return False
+
+class Route(NamedTuple):
+    """How a layer's Gram is deconfounded."""
+
+    # Whether it stays a factor, with no n×n array.
+    is_factored: bool
+    # None where nothing is projected.
+    solver: Solver | None
+    # Roughly, for a dense route that "auto" chose. No other is weighed against compiling.
+    seconds: float = math.inf
+
+
+def choose(n: int, p: int, p0: int, *, method: Method, psd: bool, is_linear: bool = True) -> Route:
+    """The route for n rows of a layer p wide, and of inputs p0 wide."""
+    costs = platform()
+    # The size of the residual in a basis of the inputs and the layer.
+    size = n if p0 >= n else p + p0
+    iterates = size >= max(costs.min_iterated_ratio * p, costs.min_iterated_size)
+
+    is_factored = is_linear and p < n and (psd or p0 < n)
     if method != "auto":
-        return method == "lowrank"
-    if psd and min(n, p + p0) > MAX_GPU_EIGH and current_device().platform == "gpu":
-        return False
-    # Dense costs O(n³). Factors cost O(n(p + p0)²), or the inputs' eigh, shared by all layers.
-    return p + p0 < n or (psd and worth_iterating(n, p))
+        is_factored &= method == "lowrank"
+    elif psd and min(n, size) > costs.max_eigh:
+        is_factored = False
+    elif p + p0 >= n:
+        # Factors then gain only by iterating, after one eigh of the inputs that all layers share.
+        is_factored &= psd and n >= max(costs.min_iterated_ratio * p, costs.min_iterated_size)
+    if is_factored:
+        return Route(True, ("iteration" if iterates else "eigh") if psd else None)
 
-
-def project_dense(a: Float[Array, "n n"], method: Method, rank: int) -> Float[Array, "n n"]:
-    """The PSD part of a symmetric matrix with at most `rank` positive eigenvalues."""
-    by_eigh = partial(psd_eigh.project, rank=rank)
-    if method == "polynomial":
-        return psd_polynomial.project(a)
-    if method == "auto":
-        # Thirty products lose to LAPACK, but an accelerator's eigh is slow and cannot be sharded.
-        return jax.lax.platform_dependent(a, cpu=by_eigh, default=psd_polynomial.project)
-    return by_eigh(a)
+    solver: Solver = "eigh" if method == "lowrank" else method
+    seconds = costs.entry_seconds * n**2 + psd * costs.eigh_seconds * n**3
+    return Route(False, solver if psd else None, seconds if method == "auto" else math.inf)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jdsim import equations
 from jdsim.core.arguments import (
     DEFAULT_MAX_BYTES,
     Checked,
@@ -25,14 +26,13 @@ from jdsim.core.arguments import (
     working_dtype,
 )
 from jdsim.core.conversion import for_device
-from jdsim.linalg.centering import double_center, u_center
 from jdsim.linalg.distances import squared_distances
-from jdsim.linalg.forms import Dense, densify, inner
+from jdsim.linalg.forms import Dense, densify
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.kernels import linear_gram, rbf_gram
 from jdsim.linalg.normalize import unit_scale, zero_unless_finite
-from jdsim.linalg.regression import residual
-from jdsim.linalg.routes import Method, project_dense
+from jdsim.linalg.regression import regressor, subtract_mean
+from jdsim.linalg.routes import Method, Solver
 from jdsim.linalg.sharding import on_automatic_axes
 from jdsim.measures.cka import CKA, Kernel, call_kernel
 from jdsim.measures.rdm import Distance, scaled_distances
@@ -186,27 +186,24 @@ def _distances(x: Checked, distance: Distance) -> Float[Array, "n n"]:
 @partial(jax.jit, static_argnums=2)
 def _hsic(k: Checked, other: Checked, debiased: bool) -> Float[Array, ""]:
     (a, scale_a, finite_a), (b, scale_b, finite_b) = _near_one(k), _near_one(other)
-    n = float(len(a))
-    if debiased:
-        value = inner(u_center(Dense(a)), u_center(Dense(b))) / (n * (n - 3))
-    else:
-        value = inner(Dense(double_center(a)), Dense(double_center(b))) / (n - 1) ** 2
+    value = equations.hsic(Dense(a), Dense(b), debiased=debiased)
     return jnp.where(finite_a & finite_b, value / scale_a / scale_b, jnp.nan)
 
 
 @partial(jax.jit, static_argnums=2)
 def _deconfound(k: Checked, k0: Checked, intercept: bool) -> Float[Array, "n n"]:
     (a, scale, finite), (b, _, finite0) = _near_one(k), _near_one(k0)
-    return jnp.where(finite & finite0, residual(a, b, intercept=intercept) / scale, jnp.nan)
+    fitted = Dense(subtract_mean(a) if intercept else a), Dense(regressor(b, intercept))
+    return jnp.where(finite & finite0, densify(equations.residual(*fitted)) / scale, jnp.nan)
 
 
 @partial(jax.jit, static_argnums=(1, 2))
-def _project_psd(m: Checked, rescale: bool, method: Method) -> Float[Array, "n n"]:
+def _project_psd(m: Checked, rescale: bool, solver: Solver) -> Float[Array, "n n"]:
     def project(m: Checked) -> Float[Array, "n n"]:
         a, scale, finite = _near_one(m)
-        positive = project_dense((a + a.T) / 2, method, rank=len(a))
+        positive = equations.positive_part((a + a.T) / 2, solver, rank=len(a))
         if rescale:
-            positive *= divide_or_zero(jnp.trace(a), jnp.trace(positive)) ** 2
+            positive *= equations.rho(a, positive) ** 2
         return jnp.where(finite, positive / scale, jnp.nan)
 
     return on_automatic_axes(project, m, spec=jax.typeof(m).sharding.spec)

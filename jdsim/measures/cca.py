@@ -9,10 +9,11 @@ from jaxtyping import Array, Float, Int
 
 from jdsim.core.arguments import check_flags
 from jdsim.core.data_kinds import CenteredFeatures
+from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Embedded, Permuter
+from jdsim.core.protocol import Traits
 from jdsim.linalg.guards import divide_or_zero, eps
-from jdsim.linalg.normalize import Mask, count_rows, rescale, unit_centered
+from jdsim.linalg.normalize import Flag, Mask, count_rows, rescale, unit_centered
 from jdsim.linalg.products import matmul, outer
 from jdsim.linalg.subspaces import basis, following, singular_values, svd
 
@@ -21,10 +22,19 @@ class _Span(NamedTuple):
     """An orthonormal basis of a layer, filled up with zero columns, and for PWCCA its features."""
 
     basis: Float[Array, "n k"]
+    # 0 where the score is undefined.
     rank: Int[Array, ""]
     # The directions that centred rows have, less the rank.
     unused: Float[Array, ""]
     coordinates: Float[Array, "k p"] | None
+
+
+class _Spans(FiniteEmbeddings):
+    def is_defined(self, value: _Span) -> Flag:
+        return value.rank > 0
+
+    def reordering(self, value: _Span, n: int) -> Reorder:
+        return lambda order: value._replace(basis=value.basis[order])
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -54,9 +64,6 @@ class CCA(Measure):
     weighted: bool = False
 
     score_range = 0.0, 1.0
-    mask_obstacle = None
-    scores_in_batches = True
-    data_kind = CenteredFeatures()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -69,11 +76,16 @@ class CCA(Measure):
     def symmetric(self) -> bool:  # type: ignore[override]
         return not self.weighted
 
-    @property
-    def weighs_rows_by_scale(self) -> bool:
-        return not self.weighted
+    def own_traits(self) -> Traits:
+        return Traits(
+            reads=CenteredFeatures(),
+            makes=_Spans(),
+            takes_mask=True,
+            scores_in_batches=True,
+            weighs_rows_by_scale=not self.weighted,
+        )
 
-    def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
+    def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> _Span:
         unit, _ = unit_centered(x, mask)
         # The span does not depend on each column's scale, so a weak column need not be lost.
         spanning = rescale(unit, axis=0) if self.variance is None else unit
@@ -85,9 +97,9 @@ class CCA(Measure):
         vectors, rank = basis(spanning, found, kept), kept.sum()
         # Duplicated rows lower the rank of a wide layer, which still spans all that there is.
         size = unit.any(0).sum() if self.variance is None else rank
-        defined = (rank > 0) & (size < count_rows(x, mask) - 1)
+        directions = count_rows(x, mask) - 1
         coordinates = matmul(vectors.T, unit) if self.weighted else None
-        return Embedded(_Span(vectors, rank, count_rows(x, mask) - 1 - rank, coordinates), defined)
+        return _Span(vectors, rank * (size < directions), directions - rank, coordinates)
 
     def score(self, a: _Span, b: _Span) -> Float[Array, ""]:
         cross = matmul(a.basis.T, b.basis)
@@ -97,9 +109,6 @@ class CCA(Measure):
             weights *= jnp.abs(matmul(_variates(cross).T, a.coordinates)).sum(1)
         mean = jnp.minimum(divide_or_zero(jnp.sum(weights * correlations), weights.sum()), 1)
         return jnp.where(self.weighted & (b.rank > a.unused + 1), jnp.nan, mean)
-
-    def permuter(self, value: _Span, n: int) -> Permuter:
-        return lambda order: value._replace(basis=value.basis[order])
 
 
 def _variates(cross: Float[Array, "k l"]) -> Float[Array, "k m"]:

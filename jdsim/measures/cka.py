@@ -1,40 +1,41 @@
 """Centred kernel alignment, and the kernel options that dCKA shares."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Self, get_args
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim import equations
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags, check_positive
 from jdsim.core.costs import Cost
 from jdsim.core.data_kinds import EuclideanFeatures, Features, Grams, LinearFeatures
-from jdsim.core.protocol import Embedded, Permuter
-from jdsim.linalg.centering import double_center, u_center
+from jdsim.core.embeddings import Matrices
+from jdsim.core.measure import Measure
+from jdsim.core.protocol import Traits
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import squared_distances
-from jdsim.linalg.forms import Dense, Factor, Form, Normed, densify, squared_norm
+from jdsim.linalg.forms import Dense, Factor, Form, Normed, squared_norm
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.kernels import linear_gram, rbf_gram
 from jdsim.linalg.normalize import Flag, Mask, rescale, zero_unless_finite
-from jdsim.measures.cosine import CosineMeasure, normed, reordering
+from jdsim.linalg.routes import choose
 
 KernelName = Literal["linear", "rbf", "precomputed"]
 Kernel = KernelName | Callable[[Float[Array, "n p"]], Float[Array, "n n"]]
 
-
-# To build, copy and compare one entry of a Gram, on two CPU cores.
-_SECONDS_AN_ENTRY = 2e-8
+NARROWER = "a sample of the rows, or pooled layers with fewer features than rows"
 _DATA_KINDS = {"linear": LinearFeatures(), "rbf": EuclideanFeatures(), "precomputed": Grams()}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class KernelMeasure(CosineMeasure):
+class KernelMeasure(Measure):
     kernel: Kernel = "linear"
     bandwidth: float = 1.0
     debiased: bool = False
+
+    symmetric = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,42 +63,45 @@ class KernelMeasure(CosineMeasure):
         k = rescale(k)
         return Dense((k + k.T) / 2), finite
 
+    def score(self, a: Normed, b: Normed) -> Float[Array, ""]:
+        return self._clipped(equations.alignment(a, b))
+
     def _center(self, k: Form, mask: Mask) -> Form:
-        """HSIC's centring. Linear Grams, and all that is made from them, have it already."""
-        if self.debiased:
-            return u_center(k, mask)
-        return k if self.kernel == "linear" else Dense(double_center(densify(k), mask))
+        """Linear Grams, and all that is made from them, have HSIC's usual centring already."""
+        is_done = self.kernel == "linear" and not self.debiased
+        return k if is_done else equations.centered(k, mask, debiased=self.debiased)
 
-    def _cost(self, n: int, columns: int, *, dense_arrays: int, copies: int = 8) -> Cost:
-        """With `dense_arrays` n×n arrays, or if there are none, with factors of those columns."""
-        instead = "kernel='linear' or a sample of the rows"
-        if self.kernel == "linear":
-            instead = "a sample of the rows, or pooled layers with fewer features than rows"
-        if dense_arrays:
-            return Cost(dense_arrays * n * n, counts_pairs=self.kernel == "rbf", instead=instead)
-        return Cost(8 * columns**2, copies, is_dense=False, instead=instead)
+    def _clipped(self, cosine: Float[Array, "*cells"]) -> Float[Array, "*cells"]:
+        return jnp.clip(cosine, self._lowest, 1)
 
     @property
-    def data_kind(self) -> Features:
-        return Features() if callable(self.kernel) else _DATA_KINDS[self.kernel]
+    def _lowest(self) -> float:
+        return 0.0 if self.kernel in ("linear", "rbf") and not self.debiased else -1.0
 
     @property
-    def mask_obstacle(self) -> str | None:
-        return "mask cannot hide rows from a kernel function" if callable(self.kernel) else None
+    def score_range(self) -> tuple[float, float]:
+        return self._lowest, 1.0
 
-    def on_split_rows(self) -> Self | None:
-        return None if callable(self.kernel) else self
+    def _kernel_traits(self, cost: Callable[[int, int, int], Cost]) -> Traits:
+        is_function = callable(self.kernel)
+        return Traits(
+            reads=Features() if callable(self.kernel) else _DATA_KINDS[self.kernel],
+            makes=Matrices(),
+            takes_mask=not is_function,
+            cost=cost,
+            splits_rows=not is_function,
+            from_cosine=self._clipped,
+            from_moments=self.kernel == "linear" and not self.debiased,
+            weighs_rows_by_scale=self.kernel == "linear",
+        )
 
-    def dense_seconds(self, n: int) -> float:
+    def _dense_cost(self, n: int, arrays: int, seconds: float) -> Cost:
+        if self.kernel != "linear":
+            instead = "kernel='linear' or a sample of the rows"
+            return Cost(arrays * n * n, counts_pairs=self.kernel == "rbf", instead=instead)
+        cost = Cost(arrays * n * n, instead=NARROWER)
         # A dense Gram would lose what the debiased estimator keeps beside an outlier.
-        return _SECONDS_AN_ENTRY * n * n if self.on_moments() else math.inf
-
-    def on_moments(self) -> Self | None:
-        return self if self.kernel == "linear" and not self.debiased else None
-
-    @property
-    def weighs_rows_by_scale(self) -> bool:
-        return self.kernel == "linear"
+        return cost if self.debiased else cost._replace(seconds=seconds)
 
 
 def call_kernel(kernel: Callable[[Array], Array], x: Float[Array, "n p"]) -> Float[Array, "n n"]:
@@ -120,30 +124,27 @@ class CKA(KernelMeasure):
     0.64
     """
 
-    def embed_rows(self, x: Rows, confounder: None, mask: Mask) -> Embedded:
+    def embed(self, x: Rows, mask: Mask = None) -> Normed:
         k, finite = self.gram(x, mask)
         centered = self._center(k, mask)
         size = squared_norm(centered)
         # A U-centred factor has columns of its own, whose product `size` has formed already.
         source = Factor(centered.left) if isinstance(centered, Factor) else k
-        return normed(centered, size, above_noise(size, squared_norm(source)), finite)
+        return equations.normed(centered, size, above_noise(size, squared_norm(source)), finite)
 
-    def permuter(self, value: Normed, n: int) -> Permuter:
-        return reordering(value)
+    def own_traits(self) -> Traits:
+        return self._kernel_traits(self._cost)
 
-    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
-        if self.kernel != "linear" or p >= n:
-            return self._cost(n, p, dense_arrays=4)
-        # The only square arrays are the products of two factors.
-        return self._cost(n, p, dense_arrays=0)._replace(square=2 * p * p)
+    def _cost(self, n: int, p: int, p0: int) -> Cost:
+        route = choose(n, p, 0, method="auto", psd=False, is_linear=self.kernel == "linear")
+        if route.is_factored:
+            # The only square arrays are the products of two factors.
+            return Cost(2 * p * p, copies=8, is_dense=False, instead=NARROWER)
+        return self._dense_cost(n, 4, route.seconds)
 
     @property
     def min_rows(self) -> int:
         return 4 if self.debiased else 2
-
-    @property
-    def _lowest_cosine(self) -> float:
-        return 0.0 if self.kernel in ("linear", "rbf") and not self.debiased else -1.0
 
 
 def cka(

@@ -1,30 +1,34 @@
 """Deconfounded centred kernel alignment."""
 
-import math
-from collections.abc import Hashable
-from dataclasses import dataclass, replace
-from typing import Any, Self, cast, get_args
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, cast, get_args
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim import equations
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags, width
 from jdsim.core.confounders import Confounders, members_of
 from jdsim.core.costs import Cost
-from jdsim.core.protocol import Embedded, cost_option
+from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg import psd_eigh
-from jdsim.linalg.centering import u_center
 from jdsim.linalg.column_sums import Rows
-from jdsim.linalg.forms import Dense, Factor, Form, column_count, densify, squared_norm, trace
+from jdsim.linalg.forms import Dense, Factor, Form, Normed, densify, shape_of, squared_norm, trace
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.normalize import Flag, Mask
-from jdsim.linalg.psd_lowrank import input_basis, positive_factor
-from jdsim.linalg.regression import Regression, factored_residual, regressor, residual, varies
-from jdsim.linalg.routes import Method, dense_seconds, project_dense, stays_factored
-from jdsim.measures.cka import Kernel, KernelMeasure
-from jdsim.measures.cosine import normed
-from jdsim.measures.deconfounding import InputGrams, confounder_of
+from jdsim.linalg.psd_lowrank import InputBasis, input_basis
+from jdsim.linalg.regression import Regression, fitted_mixture, regressor, varies
+from jdsim.linalg.routes import Method, Route, choose
+from jdsim.measures.cka import NARROWER, Kernel, KernelMeasure
+
+
+class InputGrams(NamedTuple):
+    """One confounder's Gram, or `Confounders` of them, and a basis that layers can share."""
+
+    grams: Form | Confounders
+    basis: InputBasis | None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,6 +65,42 @@ class DCKA(KernelMeasure):
                 "Use method='auto'."
             )
 
+    def embed(self, x: Rows, confounder: InputGrams, mask: Mask = None) -> Normed:  # type: ignore[override]
+        k, finite = self.gram(x, mask)
+        rest, source = self.residual(k, confounder, mask)
+        centered = self._compared(rest, mask)
+        size = squared_norm(centered)
+        defined = above_noise(size, source)
+        if self.kernel != "linear":
+            # A constant layer leaves a residual here, but it is all the confounder's.
+            defined &= varies(densify(k), mask)
+        return equations.normed(centered, size, defined, finite)
+
+    def residual(
+        self, k: Form, confounder: InputGrams, mask: Mask, *, as_factor: bool = False
+    ) -> tuple[Form, Float[Array, ""]]:
+        """What the confounder leaves of `k`, projected if `psd`, and the squared norm of `k`."""
+        k0, _ = self._confounder_of(k, confounder, mask)
+        (n, p), (_, p0) = shape_of(k), shape_of(k0)
+        route = self._route(n, p, p0)
+        if route.is_factored and route.solver:
+            basis = confounder.basis or input_basis(k0)
+            return equations.positive_residual(cast(Factor, k), k0, basis, route.solver)
+        if route.is_factored:
+            rest = equations.residual(self._center(k, mask), self._center(k0, mask))
+            return rest, squared_norm(k)
+
+        k, k0 = Dense(densify(k)), Dense(densify(k0))
+        rest = equations.residual(self._as_fitted(k, mask), self._as_fitted(k0, mask))
+        if as_factor:
+            rest = Factor(psd_eigh.factor(densify(rest), p))
+        elif route.solver:
+            rest = Dense(equations.positive_part(densify(rest), route.solver, p))
+        return rest, squared_norm(k)
+
+    def _route(self, n: int, p: int, p0: int) -> Route:
+        return choose(n, p, p0, method=self.method, psd=self.psd, is_linear=self.kernel == "linear")
+
     def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[InputGrams, Flag]:
         grams, finite = self.input_grams(inputs, mask)
         return self.with_basis(grams, members_of(inputs)[0].shape[0], width(inputs)), finite
@@ -74,45 +114,10 @@ class DCKA(KernelMeasure):
         return together, jnp.array(finite).all()
 
     def with_basis(self, grams: Form | Confounders, n: int, p0: int) -> InputGrams:
-        return InputGrams.of(grams, needs_basis=self.psd and self._stays_factored(n, 1, p0))
-
-    def embed_rows(self, x: Rows, confounder: InputGrams, mask: Mask) -> Embedded:
-        k, finite = self.gram(x, mask)
-        rest, source = self._residual(k, confounder, mask)
-        form = self._compared(rest, mask)
-        size = squared_norm(form)
-        defined = above_noise(size, source)
-        if self.kernel != "linear":
-            # A constant layer leaves a residual here, but it is all the confounder's.
-            defined &= varies(densify(k), mask)
-        return normed(form, size, defined, finite)
-
-    def positive_factor(
-        self, k: Form, confounder: InputGrams, mask: Mask
-    ) -> tuple[Float[Array, "n k"], Float[Array, ""]]:
-        """B with BBᵀ the PSD part of the linear Gram's residual, and the squared norm of `k`."""
-        rest, source = self._residual(k, confounder, mask, as_factor=True)
-        return cast(Factor, rest).left, source
-
-    def _residual(
-        self, k: Form, confounder: InputGrams, mask: Mask, *, as_factor: bool = False
-    ) -> tuple[Form, Float[Array, ""]]:
-        """What the confounder leaves of `k`, projected if `psd`, and the squared norm of `k`."""
-        k0, _ = self._confounder_of(k, confounder, mask)
-        n = len(k.left if isinstance(k, Factor) else k.matrix)
-        if isinstance(k, Factor) and self._stays_factored(n, column_count(k), column_count(k0)):
-            if self.psd:
-                factor, source = positive_factor(k.left, k0, confounder.basis or input_basis(k0))
-                return Factor(factor), source
-            both = cast(list[Factor], [self._center(k, mask), self._center(k0, mask)])
-            return factored_residual(*both), squared_norm(k)
-
-        dense, dense0, rank = Dense(densify(k)), Dense(densify(k0)), column_count(k)
-        rest = residual(*(densify(self._as_fitted(a, mask)) for a in (dense, dense0)))
-        if as_factor:
-            return Factor(psd_eigh.factor(rest, rank)), squared_norm(dense)
-        projected = project_dense(rest, self.method, rank) if self.psd else rest
-        return Dense(projected), squared_norm(dense)
+        # Each layer has its own mixture of several confounders, so those have no basis in common.
+        if isinstance(grams, Confounders) or not (self.psd and self._route(n, 1, p0).is_factored):
+            return InputGrams(grams, None)
+        return InputGrams(grams, input_basis(grams))
 
     def _compared(self, rest: Form, mask: Mask) -> Form:
         return rest if self.debiased else self._center(rest, mask)
@@ -121,15 +126,14 @@ class DCKA(KernelMeasure):
         self, k: Form, confounder: InputGrams, mask: Mask
     ) -> tuple[Form, Float[Array, " members"]]:
         # Free slopes could leave more positive eigenvalues than the layer has columns.
-        return confounder_of(
-            k, confounder.grams, lambda a: self._as_fitted(a, mask), non_negative=True
-        )
+        as_fitted = partial(self._as_fitted, mask=mask)
+        return fitted_mixture(k, confounder.grams, as_fitted, non_negative=True)
 
     def _as_fitted(self, k: Form, mask: Mask) -> Form:
         """A Gram as the regression sees it. One that centring leaves nothing of becomes zero."""
         if not self.debiased:
             return Dense(regressor(densify(k), True, mask)) if self._has_intercept else k
-        centered = u_center(k, mask)
+        centered = self._center(k, mask)
         usable = above_noise(squared_norm(centered), squared_norm(k))
         return jax.tree.map(lambda leaf: jnp.where(usable, leaf, jnp.zeros_like(leaf)), centered)
 
@@ -143,7 +147,7 @@ class DCKA(KernelMeasure):
 
     def fit_gram(self, k: Form, finite: Flag, confounder: InputGrams) -> Regression:
         k0, weights = self._confounder_of(k, confounder, None)
-        rest, source = self._residual(k, confounder, None)
+        rest, source = self.residual(k, confounder, None)
         return Regression(
             k,
             members_of(confounder.grams),
@@ -157,38 +161,28 @@ class DCKA(KernelMeasure):
             usable=finite & (source > 0 if self.kernel == "linear" else varies(densify(k))),
         )
 
-    def _stays_factored(self, n: int, p: int, p0: int) -> bool:
-        return self.kernel == "linear" and stays_factored(self.method, n, p, p0, psd=self.psd)
+    def own_traits(self) -> Traits:
+        traits = self._kernel_traits(self._cost)
+        # Of the solvers, only the polynomial can be sharded.
+        can_split = not self.psd or self.method in ("auto", "polynomial")
+        return traits._replace(
+            splits_rows=traits.splits_rows and can_split,
+            inputs_kind=(DCKA, self.kernel, self.bandwidth),
+        )
 
-    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
-        is_narrow = self.kernel == "linear" and max(p, p0) < n
-        is_factored = is_narrow and (not p0 or self._stays_factored(n, p, p0))
-        copies = 8 if self.psd else 14
-        return self._cost(n, p + p0, dense_arrays=0 if is_factored else 7, copies=copies)
-
-    def dense_seconds(self, n: int) -> float:
-        if self.method != "auto":
-            return math.inf
-        return super().dense_seconds(n) + (dense_seconds(n) if self.psd else 0)
-
-    def on_split_rows(self) -> Self | None:
-        if callable(self.kernel) or (self.psd and self.method in ("eigh", "lowrank")):
-            return None
-        return replace(self, method="polynomial") if self.psd else self
-
-    def on_moments(self) -> Self | None:
-        return super().on_moments() and replace(self, method="lowrank")
-
-    @property
-    def inputs_kind(self) -> Hashable:
-        return DCKA, self.kernel, self.bandwidth
+    def _cost(self, n: int, p: int, p0: int) -> Cost:
+        route = self._route(n, p, p0)
+        # Without p0 this is a confounder, whose Gram is a factor on any route.
+        if self.kernel == "linear" and max(p, p0) < n and (not p0 or route.is_factored):
+            return Cost(8 * (p + p0) ** 2, 8 if self.psd else 14, is_dense=False, instead=NARROWER)
+        return self._dense_cost(n, 7, route.seconds)
 
     @property
     def min_rows(self) -> int:
         return 4 if self.debiased else 3
 
     @property
-    def _lowest_cosine(self) -> float:
+    def _lowest(self) -> float:
         return 0.0 if self.psd else -1.0
 
 

@@ -2,9 +2,9 @@
 
 import numbers
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,20 +15,19 @@ from jdsim.core.arguments import Checked, check_choice, width, working_dtype
 from jdsim.core.checks import check_measure
 from jdsim.core.confounders import map_members, members_of
 from jdsim.core.costs import Cost
-from jdsim.core.data_kinds import Features, LinearFeatures
+from jdsim.core.data_kinds import LinearFeatures
+from jdsim.core.embeddings import Embedded, Embeddings
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Embedded, cost_option
+from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg.column_sums import Rows
-from jdsim.linalg.devices import current_device
 from jdsim.linalg.forms import Factor, Form, trace
 from jdsim.linalg.guards import above_noise, divide_or_zero, eps, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, keep_rows
 from jdsim.linalg.regression import Regression
-from jdsim.linalg.routes import MAX_GPU_EIGH, Method
+from jdsim.linalg.routes import Method, platform
 from jdsim.linalg.subspaces import leading_directions, without
 from jdsim.measures.cka import CKA
-from jdsim.measures.dcka import DCKA
-from jdsim.measures.deconfounding import InputGrams
+from jdsim.measures.dcka import DCKA, InputGrams
 
 # Eigenvalues of the residual up to this many roundings of the Gram's norm are really zero.
 _ZERO_ROUNDINGS = 8
@@ -39,6 +38,13 @@ _MASSIVE = 200
 class _Inputs(NamedTuple):
     grams: InputGrams
     directions: Float[Array, "n r"] | None
+
+
+class _Wrapped(Embeddings):
+    """Another measure's embeddings, which that measure has judged already."""
+
+    def make(self, embed: Callable[[Rows], Embedded], x: Rows) -> Embedded:
+        return embed(x)
 
 
 @dataclass(frozen=True, repr=False)
@@ -113,13 +119,14 @@ class Deconfounded(Measure):
         n = members_of(inputs)[0].shape[0]
         return _Inputs(self._dcka.with_basis(grams, n, width(inputs)), directions), finite
 
-    def embed_rows(self, x: Rows, confounder: _Inputs, mask: Mask) -> Embedded:
+    def embed(self, x: Rows, confounder: _Inputs, mask: Mask = None) -> Embedded:  # type: ignore[override]
         k, finite = self._gram(x, confounder, mask)
-        factor, source = self._dcka.positive_factor(k, confounder.grams, mask)
+        rest, source = self._dcka.residual(k, confounder.grams, mask, as_factor=True)
+        factor = cast(Factor, rest).left
         values = jax.lax.stop_gradient(jnp.sum(factor**2, axis=0))
         is_real = values > _ZERO_ROUNDINGS * eps(values) * sqrt_or_zero(source)
         b = divide_or_zero(jnp.where(is_real, keep_rows(factor, mask), 0), sqrt_or_zero(trace(k)))
-        embedded = self.measure.embed_rows(b[:, ::-1], None, mask)
+        embedded = self.measure.embedded(b[:, ::-1], mask=mask)
         defined = embedded.defined & above_noise(jnp.sum(values**2), source)
         return Embedded(embedded.value, defined, finite & embedded.finite)
 
@@ -148,34 +155,36 @@ class Deconfounded(Measure):
     def score(self, a: Any, b: Any) -> Float[Array, ""]:
         return self.measure.score(a, b)
 
-    @property
-    def cosine_rule(self) -> Callable[[Array], Array] | None:
-        return self.measure.cosine_rule
+    def own_traits(self) -> Traits:
+        return self.measure.traits._replace(
+            reads=LinearFeatures(),
+            makes=_Wrapped(),
+            cost=self._cost,
+            splits_rows=False,
+            from_moments=False,
+            inputs_kind=(Deconfounded, self.directions),
+        )
 
-    @property
-    def scores_in_batches(self) -> bool:
-        return self.measure.scores_in_batches
-
-    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
-        own = self._dcka.estimate_cost(n, p, p0)
-        if own.is_dense and n > MAX_GPU_EIGH and current_device().platform == "gpu":
+    def _cost(self, n: int, p: int, p0: int) -> Cost:
+        own, largest = self._dcka.estimate_cost(n, p, p0), platform().max_eigh
+        if own.is_dense and n > largest:
             raise ValueError(
-                f"{self} needs an eigh of size {n:,}, and a GPU takes {MAX_GPU_EIGH:,}. Use fewer "
+                f"{self} needs an eigh of size {n:,}, and a GPU takes {largest:,}. Use fewer "
                 "rows, narrower layers and confounders, or DCKA()."
             )
         if not p0:
             return own
         inner = self.measure.estimate_cost(n, min(n, p), 0)
         larger = max(own, inner, key=lambda cost: cost.square)
-        return larger._replace(copies=own.copies + 2, counts_pairs=inner.counts_pairs)
+        return larger._replace(
+            copies=own.copies + 2,
+            counts_pairs=inner.counts_pairs,
+            seconds=own.seconds + inner.seconds,
+        )
 
     @property
     def symmetric(self) -> bool:  # type: ignore[override]
         return self.measure.symmetric
-
-    @property
-    def weighs_rows_by_scale(self) -> bool:
-        return self.measure.weighs_rows_by_scale
 
     @property
     def min_rows(self) -> int:
@@ -184,15 +193,3 @@ class Deconfounded(Measure):
     @property
     def score_range(self) -> tuple[float, float]:
         return self.measure.score_range
-
-    @property
-    def data_kind(self) -> Features:
-        return LinearFeatures()
-
-    @property
-    def mask_obstacle(self) -> str | None:
-        return self.measure.mask_obstacle
-
-    @property
-    def inputs_kind(self) -> Hashable:
-        return Deconfounded, self.directions

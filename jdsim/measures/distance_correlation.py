@@ -2,23 +2,25 @@
 
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim import equations
 from jdsim.core.arguments import check_flags
 from jdsim.core.costs import Cost
 from jdsim.core.data_kinds import EuclideanFeatures
-from jdsim.core.protocol import Embedded, Permuter
-from jdsim.linalg.centering import double_center, u_center
+from jdsim.core.embeddings import Matrices
+from jdsim.core.measure import Measure
+from jdsim.core.protocol import Traits
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import squared_distances
 from jdsim.linalg.forms import Dense, Normed, squared_norm
 from jdsim.linalg.guards import above_noise, sqrt_or_zero
 from jdsim.linalg.normalize import Mask, keep_pairs
-from jdsim.measures.cosine import CosineMeasure, normed, reordering
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class DistanceCorrelation(CosineMeasure):
+class DistanceCorrelation(Measure):
     """The root of the cosine of the doubly centred Euclidean distances (Székely et al. 2007).
 
     It lies in [0, 1], and is NaN for a constant layer. A layer costs O(n²p) time and O(n²) memory.
@@ -34,34 +36,38 @@ class DistanceCorrelation(CosineMeasure):
 
     debiased: bool = False
 
-    data_kind = EuclideanFeatures()
-    mask_obstacle = None
+    symmetric = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_flags(debiased=self.debiased)
 
-    def embed_rows(self, x: Rows, confounder: None, mask: Mask) -> Embedded:
+    def embed(self, x: Rows, mask: Mask = None) -> Normed:
         squared = x.matrix if isinstance(x, ColumnSum) else squared_distances(x, mask)[0]
         raw = Dense(keep_pairs(sqrt_or_zero(squared), mask))
-        centered = u_center(raw, mask) if self.debiased else Dense(double_center(raw.matrix, mask))
+        centered = equations.centered(raw, mask, debiased=self.debiased)
         size = squared_norm(centered)
-        return normed(centered, size, above_noise(size, squared_norm(raw)))
+        return equations.normed(centered, size, above_noise(size, squared_norm(raw)))
 
-    def _from_cosine(self, cosine: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        clipped = super()._from_cosine(cosine)
-        return clipped if self.debiased else sqrt_or_zero(clipped)
+    def score(self, a: Normed, b: Normed) -> Float[Array, ""]:
+        return self._from_cosine(equations.alignment(a, b))
 
-    def permuter(self, value: Normed, n: int) -> Permuter:
-        return reordering(value)
+    def _from_cosine(self, cosine: Float[Array, "*cells"]) -> Float[Array, "*cells"]:
+        return jnp.clip(cosine, -1, 1) if self.debiased else sqrt_or_zero(jnp.minimum(cosine, 1))
 
-    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
-        return Cost(4 * n * n)
+    def own_traits(self) -> Traits:
+        return Traits(
+            reads=EuclideanFeatures(),
+            makes=Matrices(),
+            takes_mask=True,
+            cost=lambda n, p, p0: Cost(4 * n * n),
+            from_cosine=self._from_cosine,
+        )
 
     @property
     def min_rows(self) -> int:
         return 4 if self.debiased else 3
 
     @property
-    def _lowest_cosine(self) -> float:
-        return -1.0 if self.debiased else 0.0
+    def score_range(self) -> tuple[float, float]:
+        return -1.0 if self.debiased else 0.0, 1.0

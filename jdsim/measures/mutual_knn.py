@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.core.arguments import check_count
+from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Embedded, Permuter
+from jdsim.core.protocol import Traits
 from jdsim.linalg.distances import BLURRED
 from jdsim.linalg.guards import divide_or_zero, eps, redo_if, refuse_gradient
-from jdsim.linalg.normalize import Mask, count_rows, keep_rows, rescale
+from jdsim.linalg.normalize import Flag, Mask, count_rows, keep_rows, rescale
 from jdsim.linalg.products import matmul
 
 Neighbours = Int[Array, "n k"]
@@ -22,6 +23,17 @@ _TIE_ROUNDINGS = 8
 # A share of rows whose neighbours may be blurred without a slower second search.
 _FEW_BLURRED = 1e-3
 _NO_GRADIENT = "MutualKNN has no gradient, because neighbours are piecewise constant."
+
+
+class _NeighbourLists(FiniteEmbeddings):
+    """Each row's neighbours, or -1 for a row that does not count."""
+
+    def is_defined(self, value: Neighbours) -> Flag:
+        return (value >= 0).any()
+
+    def reordering(self, value: Neighbours, n: int) -> Reorder:
+        positions = jnp.arange(n, dtype=value.dtype)
+        return lambda order: jnp.zeros_like(positions).at[order].set(positions)[value[order]]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -43,7 +55,6 @@ class MutualKNN(Measure):
 
     symmetric = True
     score_range = 0.0, 1.0
-    mask_obstacle = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -54,14 +65,14 @@ class MutualKNN(Measure):
         # With one row fewer, all others are neighbours.
         return self.k + 2
 
-    def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
+    def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> Neighbours:
         counted = jnp.ones(len(x), bool) if mask is None else mask
         rows = rescale(refuse_gradient(x, _NO_GRADIENT), axis=1)
         lengths = jnp.sqrt(jnp.sum(rows**2, axis=1, keepdims=True))
         unit, count = divide_or_zero(rows, lengths), count_rows(x, mask)
         neighbours, is_clear = self._nearest(unit, mask)
         defined = ((lengths[:, 0] > 0) | ~counted).all() & (2 * (is_clear & counted).sum() > count)
-        return Embedded(jnp.where(counted[:, None], neighbours, -1), defined)
+        return jnp.where(defined & counted[:, None], neighbours, -1)
 
     def _nearest(
         self, unit: Float[Array, "n p"], mask: Mask
@@ -106,6 +117,5 @@ class MutualKNN(Measure):
         shared = (a[:, :, None] == b[:, None, :]).any(2) & (a >= 0)
         return shared.sum() / jnp.maximum((a >= 0).sum(), 1)
 
-    def permuter(self, value: Neighbours, n: int) -> Permuter:
-        positions = jnp.arange(n, dtype=value.dtype)
-        return lambda order: jnp.zeros_like(positions).at[order].set(positions)[value[order]]
+    def own_traits(self) -> Traits:
+        return Traits(makes=_NeighbourLists(), takes_mask=True)

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.core.data_kinds import CenteredFeatures, Indices
+from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Embedded, Permuter
+from jdsim.core.protocol import Traits
 from jdsim.linalg.guards import NOISE_ROUNDINGS, divide_or_zero, eps, with_gradient_of
-from jdsim.linalg.normalize import Mask, count_rows, keep_rows, unit_centered
+from jdsim.linalg.normalize import Flag, Mask, count_rows, keep_rows, unit_centered
 from jdsim.linalg.products import dot, matmul
 from jdsim.linalg.subspaces import svd
 
@@ -40,6 +41,19 @@ class _Axes(NamedTuple):
     from_others: Float[Array, "m n"]
 
 
+class _ManyAxes(FiniteEmbeddings):
+    def is_defined(self, value: _Axes) -> Flag:
+        return value.values[0] > 0
+
+    def reordering(self, value: _Axes, n: int) -> Reorder:
+        def reordered(order: Indices) -> _Axes:
+            outliers = jnp.argsort(order)[value.outliers].astype(value.outliers.dtype)
+            rows = value.scores[order], value.values, value.slack[order]
+            return _Axes(*rows, outliers, value.from_others[:, order])
+
+        return reordered
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Predictivity(Measure):
     """The leave-one-out R² of y from x, by ridge regression with an intercept. It is asymmetric.
@@ -63,8 +77,6 @@ class Predictivity(Measure):
     ridge: float | None = None
 
     score_range = -math.inf, 1.0
-    mask_obstacle = None
-    data_kind = CenteredFeatures()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -72,25 +84,20 @@ class Predictivity(Measure):
         if not (isinstance(ridge, numbers.Real) and 0 <= float(ridge) < math.inf):
             raise ValueError(f"ridge is {ridge!r}, but must be a number from 0 up, or None.")
 
-    def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
+    def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> _Axes:
         unit, _ = unit_centered(x, mask)
         found = svd(unit)
         left, values, right = (jnp.where(found.resolved, part, 0) for part in found)
         scores = with_gradient_of(keep_rows(left * values, mask), matmul(unit, right))
-        return Embedded(_Axes(scores, values, *_leverage(left, mask)), values[0] > 0)
+        return _Axes(scores, values, *_leverage(left, mask))
 
     def score(self, a: _Axes, b: _Axes) -> Float[Array, ""]:
         fit = _Fit(a, b.scores)
         ridge = fit.best_ridge() if self.ridge is None else max(self.ridge, _NO_RIDGE)
         return 1 - fit.error(ridge, a.scores, b.scores)
 
-    def permuter(self, value: _Axes, n: int) -> Permuter:
-        def reordered(order: Indices) -> _Axes:
-            outliers = jnp.argsort(order)[value.outliers].astype(value.outliers.dtype)
-            rows = value.scores[order], value.values, value.slack[order]
-            return _Axes(*rows, outliers, value.from_others[:, order])
-
-        return reordered
+    def own_traits(self) -> Traits:
+        return Traits(reads=CenteredFeatures(), makes=_ManyAxes(), takes_mask=True)
 
 
 def _leverage(basis: Float[Array, "n k"], mask: Mask) -> tuple[Array, Array, Array]:

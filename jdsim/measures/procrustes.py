@@ -6,11 +6,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jdsim.core.data_kinds import CenteredFeatures
+from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Embedded, Permuter
-from jdsim.linalg.normalize import Mask, unit_centered
+from jdsim.core.protocol import Traits
+from jdsim.linalg.normalize import Flag, Mask, unit_centered
 from jdsim.linalg.products import matmul
 from jdsim.linalg.subspaces import no_wider_than_tall, singular_values
+
+
+class _Points(FiniteEmbeddings):
+    """Centred rows with a norm of 1 in all, or zeros for a constant layer."""
+
+    def is_defined(self, value: Float[Array, "n k"]) -> Flag:
+        return value.any()
+
+    def reordering(self, value: Float[Array, "n k"], n: int) -> Reorder:
+        return lambda order: value[order]
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,17 +38,18 @@ class Procrustes(Measure):
 
     symmetric = True
     score_range = 0.0, 1.0
-    mask_obstacle = None
-    scores_in_batches = True
-    data_kind = CenteredFeatures()
-    weighs_rows_by_scale = True
 
-    def embed_rows(self, x: Float[Array, "n p"], confounder: None, mask: Mask) -> Embedded:  # type: ignore[override]
-        unit, _ = unit_centered(x, mask)
-        return Embedded(no_wider_than_tall(unit), unit.any())
+    def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, "n k"]:
+        return no_wider_than_tall(unit_centered(x, mask)[0])
 
     def score(self, a: Float[Array, "n k"], b: Float[Array, "n l"]) -> Float[Array, ""]:
         return jnp.minimum(singular_values(matmul(a.T, b)).sum(), 1)
 
-    def permuter(self, value: Float[Array, "n k"], n: int) -> Permuter:
-        return lambda order: value[order]
+    def own_traits(self) -> Traits:
+        return Traits(
+            reads=CenteredFeatures(),
+            makes=_Points(),
+            takes_mask=True,
+            scores_in_batches=True,
+            weighs_rows_by_scale=True,
+        )

@@ -1,32 +1,27 @@
 """Representational similarity analysis, plain and deconfounded."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jdsim import equations
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, Data, check_choice, check_flags
 from jdsim.core.confounders import Confounders, members_of
 from jdsim.core.costs import Cost
 from jdsim.core.data_kinds import EuclideanFeatures, Features
-from jdsim.core.protocol import Embedded, Permuter, cost_option, later_option
+from jdsim.core.embeddings import Matrices, Reorder
+from jdsim.core.measure import Measure
+from jdsim.core.protocol import Traits, cost_option, later_option
 from jdsim.linalg.column_sums import ColumnSum, Rows
-from jdsim.linalg.distances import (
-    fold_triangle,
-    unfold_triangle,
-)
+from jdsim.linalg.distances import fold_triangle, unfold_triangle
 from jdsim.linalg.forms import Dense, Form, Normed, densify
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.normalize import Flag, Mask, rescale
 from jdsim.linalg.products import dot
-from jdsim.linalg.ranks import ranks
-from jdsim.linalg.regression import Regression, residual, subtract_mean
+from jdsim.linalg.regression import Regression, fitted_mixture, subtract_mean
 from jdsim.linalg.rounding import scrambled
-from jdsim.measures.cosine import CosineMeasure, normed
-from jdsim.measures.deconfounding import confounder_of
 from jdsim.measures.rdm import (
     Distance,
     Distances,
@@ -76,12 +71,30 @@ def _checksum(present: Bool[Array, "i j"]) -> Array:
     return jnp.where(present, 0, scrambled(present.shape)).sum(dtype=jnp.uint32)
 
 
+class _Triangles(Matrices):
+    """`Normed` distances, folded from above the diagonal."""
+
+    def reordering(self, value: Normed, n: int) -> Reorder:
+        upper = unfold_triangle(densify(value.form), n)
+        matrix = upper + upper.T
+        # A shuffle would move missing pairs away from the other side's.
+        moved = value if value.pattern is None else value._replace(pattern=2 * value.pattern)
+        return lambda order: moved._replace(form=Dense(fold_triangle(matrix[order][:, order])))
+
+
+def _clipped(cosine: Float[Array, "*cells"]) -> Float[Array, "*cells"]:
+    return jnp.clip(cosine, -1, 1)
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
-class _DistanceMeasure(CosineMeasure):
+class DistanceMeasure(Measure):
     distance: Distance = "sqeuclidean"
     correlation: Correlation = "spearman"
     ranking: Ranking = cost_option("auto")
     features: Distance | None = later_option(None)
+
+    symmetric = True
+    score_range = -1.0, 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,6 +111,9 @@ class _DistanceMeasure(CosineMeasure):
                 "Use DRSA, or correlation='spearman'."
             )
 
+    def score(self, a: Normed, b: Normed) -> Float[Array, ""]:
+        return _clipped(equations.alignment(a, b))
+
     def _pairs(self, x: Rows) -> _Pairs:
         if self.distance == "precomputed" and not isinstance(x, ColumnSum):
             present = ~jnp.isnan(folded := fold_triangle(x))
@@ -106,15 +122,9 @@ class _DistanceMeasure(CosineMeasure):
         return _Pairs(fold_triangle(matrix), None, has_distances.all())
 
     def _ranks(self, values: Triangle, present: Present) -> Triangle:
-        """From -0.5 to 0.5, and 0 for missing pairs."""
-        use_host = self.ranking == "auto"
-        if present is None:
-            return ranks(values, use_host=use_host) / float(values.size - 1) - 0.5
-        ranked = ranks(jnp.where(present, values, jnp.inf), use_host=use_host)
-        last = jnp.maximum(present.sum() - 1, 1).astype(values.dtype)
-        return jnp.where(present, (ranked - last / 2) / last, 0)
+        return equations.centered_ranks(values, present, use_host=self.ranking == "auto")
 
-    def _standardize(self, values: Triangle, source: _Pairs) -> Embedded:
+    def _standardize(self, values: Triangle, source: _Pairs) -> Normed:
         """Rank and centre `values`, which are what is left of the distances `source`."""
         present, centered = source.present, _centered(values, source.present)
         defined = above_noise(dot(centered, centered), dot(source.values, source.values))
@@ -127,56 +137,43 @@ class _DistanceMeasure(CosineMeasure):
                 float(values.size) if present is None else present.sum(), size.dtype
             )
             size = count * (count + 1) / (count - 1) / 12
-        embedded = normed(Dense(centered), size, source.usable & defined)
+        value = equations.normed(Dense(centered), size, source.usable & defined)
         if present is None:
-            return embedded
-        value = embedded.value._replace(present=present, pattern=_checksum(present))
-        return embedded._replace(value=value)
+            return value
+        return value._replace(present=present, pattern=_checksum(present))
 
     @property
     def _ranks_last(self) -> bool:
         return self.correlation in ("spearman", "rho_a")
 
-    def score_pooled(
-        self, values: list[Normed], pools: Float[Array, "k m m"]
-    ) -> Float[Array, "k m"]:
-        stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *values)
+    def mean_of(self, stack: Normed, pool: Float[Array, " m"]) -> Normed:
+        """The embedding of the mean distances of those in a stack that `pool` marks."""
         # Ranks have one scale as they are, and their mean is ranked anew.
-        weights = jnp.ones_like(stack.weight) if self._ranks_last else stack.weight
-
-        def against_mean(one: Normed, pool: Float[Array, " m"]) -> Float[Array, ""]:
-            mean = jnp.sum((pool * weights)[:, None, None] * stack.form.matrix, axis=0)
-            if self._ranks_last:
-                # Sums of ranks are multiples of a half. Rounding to those keeps their ties.
-                count = mean.size if one.present is None else one.present.sum()
-                mean = jnp.round(2 * (count - 1) * mean)
-            return self.score(one, self._standardize(mean, _Pairs(mean, one.present, True)).value)
-
-        scores = jax.lax.map(lambda p: jax.lax.map(lambda a: against_mean(*a), (stack, p)), pools)
-        agree = stack.pattern is None or (stack.pattern == stack.pattern[0]).all()
-        return jnp.where(agree, scores, jnp.nan)
+        weights = pool if self._ranks_last else pool * stack.weight
+        mean = jnp.sum(weights[:, None, None] * densify(stack.form), axis=0)
+        present = None if stack.present is None else stack.present[0]
+        if self._ranks_last:
+            # Sums of ranks are multiples of a half. Rounding to those keeps their ties.
+            mean = jnp.round(2 * ((mean.size if present is None else present.sum()) - 1) * mean)
+        return self._standardize(mean, _Pairs(mean, present, True))
 
     def warn_about(self, layer: Checked, name: str) -> None:
         warn_if_condensed(layer, name)
         if self.deconfounded and self._ranks_last:
             warn_if_tied(layer, name, is_square=self.data_kind.is_square)
 
-    @property
-    def data_kind(self) -> Features:
-        if self.distance in ("sqeuclidean", "euclidean"):
-            return EuclideanFeatures()
-        return (
-            Distances(self.features, self.max_bytes)
-            if self.distance == "precomputed"
-            else Features()
-        )
+    def _distance_traits(self) -> Traits:
+        reads = EuclideanFeatures() if "euclidean" in self.distance else Features()
+        if self.distance == "precomputed":
+            reads = Distances(self.features, self.max_bytes)
+        return Traits(reads, _Triangles(), cost=self._cost, from_cosine=_clipped)
 
-    def estimate_cost(self, n: int, p: int, p0: int) -> Cost:
+    def _cost(self, n: int, p: int, p0: int) -> Cost:
         return Cost(6 * n * n, counts_pairs=self.correlation != "pearson")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class RSA(_DistanceMeasure):
+class RSA(DistanceMeasure):
     """The options of `rsa` as an object, to prepare once and compare many times.
 
     >>> measure = RSA(distance="euclidean", correlation="pearson")
@@ -185,20 +182,16 @@ class RSA(_DistanceMeasure):
     0.50
     """
 
-    def embed_rows(self, x: Rows, confounder: None, mask: Mask) -> Embedded:
+    def embed(self, x: Rows) -> Normed:
         pairs = self._pairs(x)
         return self._standardize(pairs.values, pairs)
 
-    def permuter(self, value: Normed, n: int) -> Permuter:
-        upper = unfold_triangle(densify(value.form), n)
-        matrix = upper + upper.T
-        # A shuffle would move missing pairs away from the other side's.
-        moved = value if value.pattern is None else value._replace(pattern=2 * value.pattern)
-        return lambda order: moved._replace(form=Dense(fold_triangle(matrix[order][:, order])))
+    def own_traits(self) -> Traits:
+        return self._distance_traits()
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class DRSA(_DistanceMeasure):
+class DRSA(DistanceMeasure):
     """The options of `drsa` as an object, to prepare once and compare many times.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (100, 8))
@@ -223,7 +216,7 @@ class DRSA(_DistanceMeasure):
         usable = jnp.array([one.usable & _same(one.present, first.present) for one in each]).all()
         return _Inputs(together, first.present), usable
 
-    def embed_rows(self, x: Rows, confounder: _Inputs, mask: Mask) -> Embedded:
+    def embed(self, x: Rows, confounder: _Inputs) -> Normed:  # type: ignore[override]
         pairs, rest, _ = self._fit(x, confounder)
         return self._standardize(rest, pairs)
 
@@ -253,8 +246,9 @@ class DRSA(_DistanceMeasure):
             entries = densify(form)
             return Dense(jnp.where(_varies(entries, present), _centered(entries, present), 0))
 
-        fitted = confounder_of(Dense(values), confounder.distances, as_fitted, non_negative=False)
-        rest = residual(densify(as_fitted(Dense(values))), densify(as_fitted(fitted[0])))
+        k = Dense(values)
+        fitted = k0, _ = fitted_mixture(k, confounder.distances, as_fitted, non_negative=False)
+        rest = densify(equations.residual(as_fitted(k), as_fitted(k0)))
         # Equal distances leave a residual, but it is all the confounder's.
         usable &= _varies(values, present) & _same(present, confounder.present)
         return _Pairs(values, present, usable), rest, fitted
@@ -271,9 +265,9 @@ class DRSA(_DistanceMeasure):
     def _ranks_first(self) -> bool:
         return self.correlation == "partial_spearman"
 
-    @property
-    def inputs_kind(self) -> Hashable:
-        return DRSA, self.distance, self._ranks_first
+    def own_traits(self) -> Traits:
+        inputs_kind = DRSA, self.distance, self._ranks_first
+        return self._distance_traits()._replace(inputs_kind=inputs_kind)
 
 
 def rsa(

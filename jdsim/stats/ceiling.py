@@ -13,7 +13,11 @@ from jdsim.core.arguments import Data
 from jdsim.core.confounders import once_each
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
+from jdsim.equations import alignment
 from jdsim.linalg.devices import on_own_device
+from jdsim.linalg.forms import Normed
+from jdsim.measures.deconfounded import Deconfounded
+from jdsim.measures.rsa import DistanceMeasure
 from jdsim.stats.records import describe
 
 
@@ -56,6 +60,8 @@ def noise_ceiling(subjects: Data, inputs: Data = None, *, measure: Measure) -> N
     0.2 0.6
     """
     checks.check_measure(measure)
+    if not measure.traits.from_cosine:
+        raise ValueError(f"{measure} has no mean of several layers. Use the RSA or the CKA family.")
     named = dict(subjects if isinstance(subjects, Mapping) else enumerate(subjects))
     if len(named) < 2:
         raise ValueError(f"a noise ceiling needs at least 2 subjects, but got {len(named)}.")
@@ -75,5 +81,20 @@ def _bounds(measure: Measure, subjects: list[Prepared]) -> NoiseCeiling:
     defined = jnp.array([subject.defined for subject in subjects]).all()
     count = len(subjects)
     pools = jnp.stack([1 - jnp.eye(count), jnp.ones((count, count))])
-    scores = measure.score_pooled([subject.value for subject in subjects], pools)
-    return NoiseCeiling(*jnp.where(defined, scores.mean(1), jnp.nan))
+    values, from_cosine = [subject.value for subject in subjects], measure.traits.from_cosine
+    assert from_cosine
+    plain = measure.measure if isinstance(measure, Deconfounded) else measure
+    if isinstance(plain, DistanceMeasure):
+        stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *values)
+        defined &= stack.pattern is None or (stack.pattern == stack.pattern[0]).all()
+
+        def against_mean(one: Normed, pool: Float[Array, " m"]) -> Float[Array, ""]:
+            return alignment(one, plain.mean_of(stack, pool))
+
+        cosines = jax.lax.map(lambda p: jax.lax.map(lambda a: against_mean(*a), (stack, p)), pools)
+    else:
+        # The cosine with a mean of matrices follows from the cosines between them.
+        among = jnp.array([[alignment(a, b) for b in values] for a in values])
+        norms = jnp.sqrt(jnp.sum(pools[..., None] * among * pools[..., None, :], axis=(2, 3)))
+        cosines = jnp.sum(pools * among, axis=2) / norms
+    return NoiseCeiling(*jnp.where(defined, from_cosine(cosines).mean(1), jnp.nan))

@@ -16,6 +16,7 @@ from jdsim.core.checks import Operand, check_measure
 from jdsim.core.columns import sum_columns
 from jdsim.core.data_kinds import LinearFeatures
 from jdsim.core.measure import Measure
+from jdsim.equations import residual, slope
 from jdsim.linalg.centering import double_center, u_center, u_centered_rows
 from jdsim.linalg.decompose import eigh
 from jdsim.linalg.devices import on_own_device
@@ -24,7 +25,7 @@ from jdsim.linalg.forms import Dense, Factor, Form, densify, inner, squared_norm
 from jdsim.linalg.guards import above_noise, divide_or_zero
 from jdsim.linalg.normalize import rescale, unit_centered
 from jdsim.linalg.products import dot, matmul, outer
-from jdsim.linalg.regression import Regression, regressor, residual, slope, subtract_mean
+from jdsim.linalg.regression import Regression, regressor, subtract_mean
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.loading import Loader
 from jdsim.stats.records import describe, is_known
@@ -152,8 +153,8 @@ def _diagnose(measure: Measure, x: Any, inputs: Any) -> Diagnosis:
         unexplained = _polynomial_fits(k, k0, fit.intercept)
         unexplained *= divide_or_zero(jnp.maximum(linear, 0), unexplained[0])
     else:
-        rest = residual(k, k0, intercept=fit.intercept)
-        alpha = slope(Dense(k - rest), Dense(regressor(k0, fit.intercept)))
+        both = Dense(subtract_mean(k) if fit.intercept else k), Dense(regressor(k0, fit.intercept))
+        rest, alpha = densify(residual(*both)), slope(*both)
         rest_trace, unexplained = jnp.trace(rest), _polynomial_fits(k, k0, fit.intercept)
 
     dropped_mass = jnp.zeros_like(source)
@@ -212,11 +213,11 @@ def _polynomial_fits(
     for _ in range(_DEGREES):
         term = raised = rescale(term * variable)
         for earlier in basis:
-            term = residual(term, earlier)
+            term = densify(residual(Dense(term), Dense(earlier)))
         # Inputs with few distinct entries have no higher terms.
         term = jnp.where(above_noise(dot(term, term), dot(raised, raised)), term, 0)
         basis.append(term)
-        rest = residual(rest, term)
+        rest = densify(residual(Dense(rest), Dense(term)))
         shares.append(dot(rest, rest) / total)
     return jnp.stack(shares)
 

@@ -44,7 +44,7 @@ def score_and_influence(
     x: Data, y: Data, inputs: Data, inputs_y: Data, measure: Measure
 ) -> tuple[Float[Array, ""], Float[Array, " n"]]:
     *arrays, _ = checks.pair(measure, x, y, inputs, inputs_y, None)
-    if not measure.weighs_rows_by_scale:
+    if not measure.traits.weighs_rows_by_scale:
         raise ValueError(
             f"one gradient does not give a row's influence on {measure}. Use linear CKA or dCKA, "
             "Procrustes or CCA, or for an interval method='halves'."

@@ -15,13 +15,10 @@ from jdsim.core.costs import parse_memory
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
 from jdsim.linalg.devices import current_device
+from jdsim.linalg.routes import platform
 from jdsim.linalg.stacks import BATCH_ELEMENTS
 from jdsim.sweeps.plan import Plan
 
-# Up to this width, building a matrix anew is as fast as picking its entries from a stored one.
-_MAX_REBUILT_WIDTH = 32
-# Moving one entry of a matrix takes as long as about this many terms of a product.
-_PRODUCTS_PER_GATHER = 128
 # Larger chunks gain nothing, and fall out of the caches.
 MAX_CHUNK_BYTES = 2**26
 
@@ -59,7 +56,7 @@ class Loader:
         columns = [p for p, _ in self._widths]
         products = sum(columns[:xs]) * statistics.mean(columns[xs:])
         kind = self._plan.measure.data_kind
-        if products <= _PRODUCTS_PER_GATHER * self.n or not kind.is_summable:
+        if products <= platform().products_per_gather * self.n or not kind.is_summable:
             return
         work = self._plan.needed_bytes(self.n, self.n, 0, self._itemsize)
         if work + self._held_bytes([self.n] * (xs - 1)) <= self.limit:
@@ -85,7 +82,7 @@ class Loader:
 
     def _load(self, array: Checked, name: str) -> Any:
         kind, p = self._plan.measure.data_kind, width(array)
-        is_rebuilt = p > _MAX_REBUILT_WIDTH and kind.becomes_square(self.n, p)
+        is_rebuilt = p > platform().max_rebuilt_width and kind.becomes_square(self.n, p)
         if is_rebuilt or self._all_dense:
             return sum_columns(kind, array, name, self._plan.block_columns(self.n))
         return kind.for_device(array, name)

@@ -156,13 +156,14 @@ def _column(
     inputs: PreparedInputs | None,
 ) -> Float[Array, "xs 1+draws"]:
     """`left` against `b`, which was prepared from `y` and `inputs`, and against its shuffles."""
-    permuter = measure.permuter(b.value, b.rows)
+    # Reordering a deconfounded value would reorder its confounder too.
+    reorder = None if measure.deconfounded else measure.traits.makes.reordering(b.value, b.rows)
 
     def shuffled(index: Array) -> Prepared:
         own_key = jax.random.fold_in(key, index)
         order = groups.permutation(own_key) if groups else jax.random.permutation(own_key, b.rows)
-        if permuter:
-            return replace(b, value=permuter(order))
+        if reorder:
+            return replace(b, value=reorder(order))
         return steps.prepare(measure, measure.data_kind.take_rows(y, order), inputs, None)
 
     def score(indices: Int[Array, " batch"]) -> Float[Array, "batch xs"]:

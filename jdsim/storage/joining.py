@@ -14,8 +14,8 @@ from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
 from jdsim.core.options import options
 from jdsim.storage.grid import Grid, Label
-from jdsim.storage.store import Record, Store
 from jdsim.storage.known_scores import Table
+from jdsim.storage.store import Record, Store
 
 if TYPE_CHECKING:
     import xarray

@@ -121,7 +121,7 @@ def finalize(state: State) -> Float[Array, "..."]:
 
 def check_streamable(measure: Measure) -> None:
     check_measure(measure)
-    if not measure.on_moments():
+    if not measure.traits.from_moments:
         raise ValueError(
             f"{measure} is not a function of second moments, so it cannot be streamed exactly. "
             "Use CKA() or DCKA() with the linear kernel and debiased=False, or sweep."

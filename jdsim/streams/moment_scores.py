@@ -17,13 +17,13 @@ from jdsim.linalg import moments
 from jdsim.linalg.decompose import ridged_root, solve_triangular
 from jdsim.linalg.guards import NOISE_ROUNDINGS, eps
 from jdsim.linalg.products import matmul
+from jdsim.linalg.routes import platform
 from jdsim.measures.cka import CKA
 from jdsim.storage.grid import Grid
 
 Group = tuple[int, ...]
 
-# Moments of up to this size take less time to score than to compile for.
-_SMALL_SIZE = 768
+# A larger layer is padded only if that adds little to the size of its moments.
 _MAX_GROWTH = 1.25
 
 
@@ -57,8 +57,7 @@ def scores(
     summed: moments.Moments, contents: Contents
 ) -> tuple[Float[Array, "..."], dict[str, Bool[Array, ""]]]:
     """The scores, and for each entry whether it is defined."""
-    measure = contents.measure.on_moments()
-    assert measure is not None
+    measure = contents.measure.by_method("lowrank")
     enough = summed.rows.total() >= measure.min_rows
     groups = list(dict.fromkeys(contents.x_groups + contents.y_groups))
     widths = _padded_widths({group: [contents.widths[i] for i in group] for group in groups})
@@ -96,7 +95,7 @@ def _padded_widths(own: dict[Group, list[int]]) -> dict[Group, tuple[int, ...]]:
     padded, wider = {}, dict[tuple[int, ...], int]()
     for group, (*inputs, width) in sorted(own.items(), key=lambda item: -item[1][-1]):
         size = sum(inputs) + wider.setdefault(tuple(inputs), width)
-        if size > max(_SMALL_SIZE, _MAX_GROWTH * (sum(inputs) + width)):
+        if size > max(platform().max_padded_moments, _MAX_GROWTH * (sum(inputs) + width)):
             wider[tuple(inputs)] = width
         padded[group] = (*inputs, wider[tuple(inputs)])
     return padded

@@ -7,8 +7,8 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from jdsim.core.prepared import Prepared
-from jdsim.storage.prepared_files import Outline
 from jdsim.storage.known_scores import Table, as_y, record
+from jdsim.storage.prepared_files import Outline
 from jdsim.sweeps.placement import Placement
 from jdsim.sweeps.shelf import Shelf
 

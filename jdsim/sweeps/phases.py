@@ -15,9 +15,9 @@ from tqdm.auto import tqdm
 from jdsim.core.arguments import check_same_rows
 from jdsim.core.costs import Sizes
 from jdsim.core.options import attributes
+from jdsim.storage.known_scores import Table, as_y, without_side
 from jdsim.storage.prepared_files import Outline
 from jdsim.storage.store import Store
-from jdsim.storage.known_scores import Table, as_y, without_side
 from jdsim.sweeps.comparing import Value, compare_blocks, edges
 from jdsim.sweeps.entries import Request
 from jdsim.sweeps.placement import Placement

@@ -7,6 +7,7 @@ from jdsim.core.columns import MAX_BLOCK_COLUMNS
 from jdsim.core.costs import Cost, Sizes
 from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
+from jdsim.linalg.routes import platform
 
 # Preparing may take this share of the budget, and entries and confounders that wait this one.
 _WORK_SHARE = 3 / 4
@@ -23,8 +24,6 @@ _MAX_OTHER_EDGE = 32
 # A block of columns takes at most this share of the budget, since it is copied a few times.
 _BLOCK_SHARE = 1 / 32
 _UNIFORM_COLUMNS = 512
-# A rough figure from two CPU cores, to weigh compiling against computing.
-_PREPARE_COMPILE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,12 @@ class Plan:
         """Turn every layer into its n×n matrix, if that is quicker than compiling each width."""
         if len(shapes := set(entries)) < 2:
             return self
-        uniform, (n, *_) = replace(self, is_uniform=True), entries[0]
-        extra = repeats * len(entries) * self.measure.dense_seconds(n)
+        uniform, (n, p, p0, _) = replace(self, is_uniform=True), entries[0]
+        extra = repeats * len(entries) * uniform.cost(n, p, p0).seconds
         fits = len(entries) * n * n * 8 <= self.waiting_bytes and all(
             uniform.needed_bytes(*sizes) <= self.memory for sizes in shapes
         )
-        return uniform if fits and extra < (len(shapes) - 1) * _PREPARE_COMPILE_SECONDS else self
+        return uniform if fits and extra < (len(shapes) - 1) * platform().compile_seconds else self
 
     def needed_bytes(self, n: int, p: int, p0: int, itemsize: int) -> float:
         """An upper bound on the memory to prepare one representation, or to compare two."""
@@ -89,9 +88,9 @@ class Plan:
                 check_indexable(repr(self.measure), n)
             return
         instead = "a sample of the rows, pooled layers or smaller inputs"
-        if not cost.is_dense and self.measure.on_moments():
+        if not cost.is_dense and self.measure.traits.from_moments:
             instead = f"stream, {instead}"
-        elif cost.is_dense and self.measure.on_split_rows():
+        elif cost.is_dense and self.measure.traits.splits_rows:
             instead += ", or more devices in mesh="
         raise ValueError(
             f"{self.measure} on {name}, with {n:,} rows and {p:,} columns, would need about "
@@ -113,6 +112,6 @@ class Plan:
 
     def fits_an_edge(self, count: int, nbytes: int) -> bool:
         """Whether one device can compare that many values, of that size in all, with as many."""
-        most = _MAX_COSINE_EDGE if self.measure.cosine_rule else _MAX_OTHER_EDGE
+        most = _MAX_COSINE_EDGE if self.measure.traits.from_cosine else _MAX_OTHER_EDGE
         fits = _EDGE_COPIES * nbytes <= (1 - _SHELF_SHARE) * self.memory
         return fits and count <= most and self.shards == 1

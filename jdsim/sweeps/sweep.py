@@ -187,10 +187,11 @@ def _place(
         first_time += [] if isinstance(inputs, PreparedInputs) else [sizes]
 
     too_large = [s for s in known if plan.needed_bytes(*s) > plan.memory]
-    splittable = plan.measure.on_split_rows()
-    if splittable and any(plan.cost(s.n, s.p, s.p0).is_dense for s in too_large):
-        split = replace(plan, measure=splittable, shards=len(hosts.devices))
-        plan = split if hosts.devices[1:] else plan
+    can_split = hosts.devices[1:] and plan.measure.traits.splits_rows
+    if can_split and any(plan.cost(s.n, s.p, s.p0).is_dense for s in too_large):
+        plan = replace(
+            plan, measure=plan.measure.by_method("polynomial"), shards=len(hosts.devices)
+        )
     for sizes, name in known.items():
         plan.check(name, *sizes)
     if plan.shards > 1:
