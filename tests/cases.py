@@ -1,6 +1,9 @@
 """Data, measures and assertions that the tests share."""
 
 import functools
+import hashlib
+import json
+import shutil
 
 import jax.extend
 import numpy as np
@@ -87,3 +90,14 @@ def equations(jaxpr):
         yield equation
         for inner in jax.extend.core.jaxprs_in_params(equation.params):
             yield from equations(inner)
+
+
+def negated_copy(store, folder):
+    """A copy of a store with each score negated. A sweep that gives those has computed nothing."""
+    for path in list(shutil.copytree(store, folder).glob("**/scores/*.json")):
+        record = json.loads(path.read_bytes())
+        record["cells"] = [[i, j, -score] for i, j, score in record["cells"]]
+        content = json.dumps(record).encode()
+        path.unlink()
+        path.with_stem(hashlib.sha256(content).hexdigest()).write_bytes(content)
+    return folder

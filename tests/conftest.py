@@ -1,5 +1,6 @@
 """Two tiers of tests, and the settings that keep both quick. Most of their time is compilation."""
 
+import json
 import os
 from importlib.metadata import version
 from pathlib import Path
@@ -16,7 +17,6 @@ import jax
 import pytest
 
 from jdsim import CKA, DCKA, DRSA
-from jdsim.sweeps.placement import Spread
 
 # A test over a grid of measures or routes runs on these in `make test`, and on all in `test-all`.
 QUICK = {"measure": [CKA(), DCKA(), DCKA(method="lowrank"), DRSA()], "route": ["lowrank"]}
@@ -35,19 +35,17 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def work(monkeypatch):
-    """Counts of the representations prepared and the cells computed."""
-    done, prepare, compare = {"prepared": 0, "cells": 0}, Spread.prepare, Spread.compare
+    """Counts of the prepared values and of the cells that were written to any store."""
+    done, replace = {"prepared": 0, "cells": 0}, os.replace
 
-    def count_prepared(self, items, *rest):
-        done["prepared"] += len(items)
-        return prepare(self, items, *rest)
+    def counting(source, target):
+        replace(source, target)
+        folder = Path(target).parent.name
+        done["prepared"] += folder == "prepared-1"
+        if folder == "scores":
+            done["cells"] += len(json.loads(Path(target).read_bytes())["cells"])
 
-    def count_cells(self, a, b, wanted):
-        done["cells"] += wanted.sum()
-        return compare(self, a, b, wanted)
-
-    monkeypatch.setattr(Spread, "prepare", count_prepared)
-    monkeypatch.setattr(Spread, "compare", count_cells)
+    monkeypatch.setattr(os, "replace", counting)
     return done
 
 

@@ -29,6 +29,12 @@ def test_a_sweep_of_twelve_widths(compiled):
     assert 0 < compiled() <= 6
 
 
+def test_equal_shapes_share_their_programs(compiled):
+    xs = {i: gaussian(205, 8, seed=i) for i in range(19)}
+    assert_close(sweep(xs, measure=CKA())[0, -1], reference.cka(xs[0], xs[18]), 1e-5)
+    assert 0 < compiled() <= 5
+
+
 @pytest.mark.slow
 def test_removing_directions_takes_no_more_programs(compiled):
     xs, inputs, _ = layers(204, 8)

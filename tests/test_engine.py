@@ -148,17 +148,17 @@ def test_a_large_lazy_entry_moves_earlier_values_off_the_device():
     assert_close(scores, cosines(CKA(), xs), 1e-5)
 
 
-def test_the_next_entry_is_read_before_the_last_is_waited_for(tmp_path, work):
+def test_the_next_entry_is_read_before_the_last_is_waited_for(tmp_path):
     seen = []
 
     class Watching(OnDemand):
         def __getitem__(self, key):
-            seen.append((work["prepared"], len(list(tmp_path.rglob("*.npz")))))
+            seen.append(len(list(tmp_path.rglob("*.npz"))))
             return super().__getitem__(key)
 
     sweep(Watching({k: X**k for k in (1, 2, 3)}), measure=CKA(), store=tmp_path)
-    # At each read: how many entries the device was given, and how many were taken back.
-    assert seen == [(0, 0), (1, 0), (2, 1)]
+    # At each read, the entry before it has not yet been taken back from the device.
+    assert seen == [0, 0, 1]
 
 
 CHECKPOINTS = {step: {"a": np.tanh(X * step), "b": np.sin(X * step)} for step in (1, 2, 3)}

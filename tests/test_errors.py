@@ -53,7 +53,7 @@ VALUE_ERRORS = {
     r"inputs is None.* RSA\(\)": lambda: drsa(X, Y, None),
     r"mask has shape \(59,\).*\(60,\)": lambda: cka(X, Y, mask=HALF[1:]),
     r"kernel=<built-in function abs>\) takes no mask": lambda: cka(X, Y, kernel=abs, mask=HALF),
-    r"RSA takes no mask.*x\[mask\]": lambda: pairwise([X], measure=RSA(), mask=HALF),
+    r"RSA\(\) takes no mask.*x\[mask\]": lambda: pairwise([X], measure=RSA(), mask=HALF),
     "inputs was prepared on other rows": lambda: dcka(X, Y, DCKA().prepare_inputs(Z), mask=HALF),
     "Pass the same mask": lambda: dcka(X, Y, DCKA().prepare_inputs(Z, mask=HALF), mask=~HALF),
     "inputs was prepared by another measure": lambda: dcka(X, Y, DRSA().prepare_inputs(Z)),

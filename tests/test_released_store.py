@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from cases import assert_close, expected, tolerance
+from cases import assert_close, expected, negated_copy, tolerance
 
 from jdsim import CKA, DCKA, DRSA, RSA, load_store, sweep
 
@@ -53,28 +53,23 @@ def write():
     run(CKA(), FOLDER, **HALVES)
 
 
-@pytest.fixture
-def store(tmp_path):
-    return shutil.copytree(FOLDER, tmp_path / "store")
-
-
 @pytest.mark.whole_grid
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
-def test_it_opens_and_resumes_with_nothing_scored(measure, store, work):
+def test_it_opens_and_resumes_with_nothing_scored(measure, tmp_path):
     wanted = expected(measure, *arrays(measure))
-    assert_close(load_store(store, measure=measure, dims=("x", "y")), wanted, tolerance(measure))
-    assert_close(run(measure, store), wanted, tolerance(measure))
-    assert work == {"prepared": 0, "cells": 0}
+    assert_close(load_store(FOLDER, measure=measure, dims=("x", "y")), wanted, tolerance(measure))
+    assert_close(-run(measure, negated_copy(FOLDER, tmp_path / "s")), wanted, tolerance(measure))
 
 
-def test_options_of_cost_and_half_samples_resume_too(store, work):
-    run(DCKA(method="polynomial", max_bytes=2**20), store)
-    run(DRSA(ranking="device"), store)
-    assert run(CKA(), store, **HALVES).notnull().all()
-    assert work == {"prepared": 0, "cells": 0}
+def test_options_of_cost_and_half_samples_resume_too(tmp_path):
+    store = negated_copy(FOLDER, tmp_path / "s")
+    for measure in (DCKA(method="polynomial", max_bytes=2**20), DRSA(ranking="device")):
+        assert_close(-run(measure, store), expected(measure, X, Y, Z), tolerance(measure))
+    assert (run(CKA(), store, **HALVES) < 0).all()
 
 
-def test_its_prepared_values_serve_a_new_cell(store, work):
+def test_its_prepared_values_serve_a_new_cell(tmp_path, work):
+    store = shutil.copytree(FOLDER, tmp_path / "s")
     scores = sweep({"x": X}, {"new": Y**2}, inputs=Z, store=store)
     assert_close(scores, expected(DCKA(), X, Y**2, Z), 1e-5)
     assert work == {"prepared": 1, "cells": 1}

@@ -3,7 +3,6 @@
 `write` made the folder with that release, on Python 3.11. Never run it again.
 """
 
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_close, expected
+from cases import assert_close, expected, negated_copy
 
 import jdsim
 from jdsim import CKA, Deconfounded, sweep
@@ -69,15 +68,14 @@ def write():
 
 @pytest.fixture
 def store(tmp_path):
-    return shutil.copytree(FOLDER, tmp_path / "store")
+    return negated_copy(FOLDER, tmp_path / "store")
 
 
 @pytest.mark.whole_grid
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
-def test_it_opens_and_resumes_with_nothing_scored(measure, store, work):
-    assert_close(jdsim.load_store(store, measure=measure), expected(measure, X, Y, Z), 1e-5)
-    assert_close(run(measure, store), expected(measure, X, Y, Z), 1e-5)
-    assert work == {"prepared": 0, "cells": 0}
+def test_it_opens_and_resumes_with_nothing_scored(measure, store):
+    for scores in (jdsim.load_store(FOLDER, measure=measure), -run(measure, store)):
+        assert_close(scores, expected(measure, X, Y, Z), 1e-5)
 
 
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
@@ -87,10 +85,9 @@ def test_its_prepared_values_serve_a_new_cell(measure, store, work):
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="their keys hash bytecode")
-def test_users_measures_resume_unless_their_stored_scores_are_wrong(store, work):
+def test_users_measures_resume_unless_their_stored_scores_are_wrong(store):
     overlap = np.vdot(np.float64(X), Y) / np.linalg.norm(X) / np.linalg.norm(Y)
     half = expected(CKA(), X, Y) / 2
     for measure, wanted in [(Overlap(), overlap), (Halved(), half), (HalvedOverlap(), overlap / 2)]:
-        assert_close(run(measure, store), wanted, 1e-5)
-    assert work == {"prepared": 0, "cells": 0}
+        assert_close(-run(measure, store), wanted, 1e-5)
     assert_close(run(HalvedByMixin(), store), half, 1e-5)

@@ -177,29 +177,27 @@ def test_writers_at_once(tmp_path):
 KILLED = """
 import os, signal, sys
 import jdsim, test_store
-from jdsim.sweeps.placement import Spread
 
-calls, original = [], getattr(Spread, sys.argv[2])
-def die_on_the_third_call(*arguments):
-    calls.append(1)
-    if len(calls) == 3:
+written, replace = [], os.replace
+def die_on_the_third_file(source, target):
+    written.extend([target] * (target.parent.name == sys.argv[2]))
+    if len(written) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
-    return original(*arguments)
-setattr(Spread, sys.argv[2], die_on_the_third_call)
+    replace(source, target)
+os.replace = die_on_the_third_file
 jdsim.sweep(test_store.MANY, inputs=test_store.Z, store=sys.argv[1], memory="128KiB")
 """
 MANY = {step: X + gaussian(60, 20, seed=step) for step in range(8)}
 
 
-@pytest.mark.parametrize("phase", ["prepare", "compare"])
+@pytest.mark.parametrize("phase", ["prepared-1", "scores"])
 @pytest.mark.slow
 def test_a_killed_sweep_goes_on_where_it_stopped(tmp_path, phase, work):
     command = [sys.executable, "-c", KILLED, tmp_path, phase]
     assert subprocess.run(command, cwd=Path(__file__).parent).returncode == -signal.SIGKILL
     assert_close(sweep(MANY, inputs=Z, store=tmp_path), table(MANY, MANY), 1e-5)
-    # The first value was stored, and the second was being prepared.
-    assert work["prepared"] == (7 if phase == "prepare" else 0)
-    assert 0 < work["cells"] <= (36 if phase == "prepare" else 34)
+    assert work["prepared"] == (6 if phase == "prepared-1" else 0)
+    assert 0 < work["cells"] <= (36 if phase == "prepared-1" else 34)
 
 
 def test_format_1_still_opens_and_resumes(tmp_path, work):

@@ -83,18 +83,18 @@ def test_nested_models_with_different_layers():
     assert np.isnan(scores.loc["a", "early", "head"])
 
 
-def test_each_unordered_pair_is_computed_once(work):
+def test_each_unordered_pair_is_computed_once(tmp_path, work):
     layers = {"a": X, "b": Y, "c": OTHER, "d": X**2}
-    scores = sweep(layers, inputs=Z)
+    scores = sweep(layers, inputs=Z, store=tmp_path)
     assert_close(scores, table(DCKA(), layers, layers), 1e-5)
     np.testing.assert_array_equal(scores, scores.T)
     assert work["cells"] == 4 * 5 // 2
 
 
-def test_matching_layers_costs_those_pairs_alone(work):
+def test_matching_layers_costs_those_pairs_alone(tmp_path, work):
     models = {step: {"a": X**step, "b": OTHER**step, "unmatched": Y} for step in (1, 2)}
     final = OnDemand({"b": X, "a": OTHER, "extra": Y})
-    scores = sweep(models, final, inputs=Z, match="layer")
+    scores = sweep(models, final, inputs=Z, match="layer", store=tmp_path)
     assert scores.dims == ("x_model", "layer")
     wanted = [
         [reference.dcka(m["a"], OTHER, Z), reference.dcka(m["b"], X, Z)] for m in models.values()
@@ -196,12 +196,6 @@ def test_large_dense_layers():
     assert_close(jdsim.pairwise(list(layers.values()), measure=measure), wanted, 1e-5)
 
 
-def test_equal_shapes_share_one_compilation():
-    programs.prepare_each.clear_cache()
-    sweep({i: X + gaussian(60, 20, seed=i) for i in range(19)}, measure=CKA())
-    assert programs.prepare_each._cache_size() == 1
-
-
 @pytest.mark.parametrize(
     "measure",
     [CKA(debiased=True), DCKA(), DCKA(kernel="rbf"), DRSA(distance="euclidean")],
@@ -246,14 +240,14 @@ def test_the_plan_bounds_what_the_compiler_allocates(measure, n, p, p0):
     assert total <= 0.75 * Plan(measure, 2**34).needed_bytes(n, p, p0, 4) <= 6 * total
 
 
-def test_what_cannot_fit_is_refused_before_any_work(monkeypatch):
-    monkeypatch.setattr(programs, "prepare_each", None)
+def test_what_cannot_fit_is_refused_before_any_work(tmp_path, work):
     many = np.broadcast_to(np.float32(1), (500_000, 8))
     with pytest.raises(ValueError, match=r"xs\['a'\].*500,000 rows.*GiB.*sample of the rows"):
         sweep({"a": many}, measure=RSA())
     wider = np.broadcast_to(np.float32(1), (500_000, 4000))
     with pytest.raises(ValueError, match=r"xs\['b'\].*memory is 1 GiB.*stream"):
-        sweep({"a": many, "b": wider}, inputs=many, memory="1GiB")
+        sweep({"a": many, "b": wider}, inputs=many, memory="1GiB", store=tmp_path)
+    assert work["prepared"] == 0
 
 
 def test_one_warning_names_the_undefined_layers():
