@@ -22,6 +22,7 @@ from jdsim.stats.diagnostics import diagnose
 from jdsim.stats.influence import influence
 from jdsim.stats.intervals import interval
 from jdsim.stats.permutations import permutation_test
+from jdsim.storage.aligning import align
 from jdsim.storage.joining import load_store
 from jdsim.streams.stream import stream
 from jdsim.sweeps.sweep import sweep
@@ -50,6 +51,7 @@ __all__ = [
     "MutualKNN",
     "Predictivity",
     "Procrustes",
+    "align",
     "baseline",
     "capture",
     "cka",

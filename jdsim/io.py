@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import xarray
 
+from jdsim.core.arguments import check_flags
 from jdsim.storage.atomic import replacing
 from jdsim.storage.folders import load_path
 
@@ -16,18 +17,25 @@ SCORE_FORMATS = (".csv", ".nc")
 PICTURE_FORMATS = (".png", ".pdf", ".svg")
 
 
-def load(path: str | os.PathLike, names: str | Iterable[str] = ()) -> Mapping:
+def load(
+    path: str | os.PathLike, names: str | Iterable[str] = (), *, header: bool | None = None
+) -> Mapping:
     """A file or folder of activations, as a lazy mapping for `sweep`. No file can run code.
 
-    A `.npy` file, which is memory-mapped, a CSV or TSV table, or a `.pt` file of one tensor is one
-    layer, named after it. A `.npz`, `.safetensors`, `.pt`, `.mat` or HDF5 file of named arrays, or
-    a folder of layers, is `{layer: array}`. A folder of those is `{model: {layer: array}}`. Text,
-    and files that are not read, are passed over with a warning.
+    A `.npy` file, which is memory-mapped, a table (`.csv`, `.tsv`, `.txt`, `.parquet`), or a `.pt`
+    file of one tensor is one layer, named after it. A `.npz`, `.safetensors`, `.pt`, `.mat`, `.nc`
+    or HDF5 file of named arrays, or a folder of layers, is `{layer: array}`. A folder of those is
+    `{model: {layer: array}}`. Text, single numbers and files that are not read are passed over with
+    a warning. Rows keep the labels that a file gives them: see `jdsim.align`.
 
     Args:
         names: Names or glob patterns of the layers to take, or a table's columns. By default, all.
+        header: Whether the first row of a table in text names its columns. By default that is told
+            from the table, and a first row of numbers that could be either is an error.
     """
-    return load_path(Path(path), [names] if isinstance(names, str) else list(names))
+    if header is not None:
+        check_flags(header=header)
+    return load_path(Path(path), [names] if isinstance(names, str) else list(names), header)
 
 
 def save(scores: xarray.DataArray | xarray.Dataset, path: str | os.PathLike) -> None:
@@ -40,6 +48,8 @@ def save(scores: xarray.DataArray | xarray.Dataset, path: str | os.PathLike) -> 
     path = Path(path)
     check_output(path, SCORE_FORMATS)
     is_netcdf = path.suffix.lower() == ".nc"
+    if is_netcdf:
+        _check_netcdf_names(scores, path)
     convert = _for_netcdf if is_netcdf else _for_csv
     labels = {name: (c.dims, convert(c.values)) for name, c in scores.coords.items()}
     scores = scores.assign_coords(labels)
@@ -50,6 +60,16 @@ def save(scores: xarray.DataArray | xarray.Dataset, path: str | os.PathLike) -> 
         if isinstance(scores, xarray.DataArray) and scores.name is None:
             scores = scores.rename("score")
         scores.to_dataframe().to_csv(partial_file, na_rep="NaN")
+
+
+def _check_netcdf_names(scores: xarray.DataArray | xarray.Dataset, path: Path) -> None:
+    own = [scores.name or ""] if isinstance(scores, xarray.DataArray) else list(scores)
+    names = map(str, [*own, *scores.coords, *scores.dims, *scores.attrs])
+    if name := next((name for name in names if max(name, default="") > "\xff"), None):
+        raise ValueError(
+            f"cannot save {path}: SciPy's netCDF takes only Latin-1 letters in the name of a "
+            f"variable, a dim or an attribute, and one is {name!r}. Rename it, or save as .csv."
+        )
 
 
 def _for_netcdf(names: np.ndarray) -> np.ndarray:

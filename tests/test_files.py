@@ -8,6 +8,7 @@ import numpy as np
 import pandas
 import pytest
 import scipy.io
+import scipy.sparse
 import xarray
 from cases import assert_close, triple
 
@@ -18,6 +19,8 @@ from jdsim.storage.natural_order import natural
 X, Y, _ = triple()
 TABLE = pandas.DataFrame(np.float64(X))
 NAMED = TABLE.add_prefix("unit")
+UNITS = TABLE.set_axis(101 + 7 * np.random.default_rng(0).permutation(20), axis=1)
+LABELLED, TITLES = np.column_stack([np.arange(60) % 3, X]), ["label", *NAMED]
 pytestmark = pytest.mark.filterwarnings("ignore:passed over")
 
 
@@ -41,7 +44,26 @@ CSV = {
     "ids last": lambda: NAMED.assign(image_id=np.arange(60) * 7).to_csv("x.csv", index=False),
     "labels": lambda: NAMED.assign(label=np.arange(60) % 3, kind="a, b").to_csv("x.csv"),
     "names, no header": lambda: TABLE.rename(index="cat{}".format).to_csv("x.csv", header=False),
+    "empty rows at the ends": lambda: Path("x.csv").write_text(f",,\n{NAMED.to_csv()},,\n\n"),
+    "numbers after 'id'": lambda: UNITS.rename(index="cat{}".format).to_csv(
+        "x.csv", index_label="id"
+    ),
+    "savetxt's header": lambda: np.savetxt(
+        "x.csv", LABELLED, delimiter=",", header=",".join(TITLES)
+    ),
+    "numbers in that header": lambda: np.savetxt("x.txt", X, header=" ".join(map(str, UNITS))),
+    "spaces": lambda: np.savetxt("x.txt", X, "%14.8f"),
+    "spaces and comments": lambda: np.savetxt(
+        "x.txt", LABELLED, header="run 3\n" + " ".join(TITLES), footer="end"
+    ),
+    "parquet": lambda: NAMED.assign(label=np.arange(60) % 3, kind="a").to_parquet("x.parquet"),
+    "a list column": lambda: pandas.DataFrame({"f": list(X), "age": 3}).to_parquet("x.parquet"),
+    "netCDF": lambda: xarray.DataArray(X).to_netcdf("x.nc", engine="scipy"),
 }
+
+
+def with_total(name):
+    return pandas.concat([NAMED.rename(index="cat{}".format), NAMED.sum().to_frame(name).T])
 
 
 @pytest.mark.parametrize("how", CSV)
@@ -62,13 +84,116 @@ def test_tables_give_the_clean_layer(how):
         (lambda: NAMED.where(NAMED < 1).to_csv("x.csv"), "has '' in column"),
         (lambda: Path("x.csv").write_text("My table\n" + NAMED.to_csv()), "line 1 has 1 cells"),
         (lambda: NAMED.to_csv("x.csv", encoding="utf-16"), "not UTF-8"),
-        (lambda: Path("x.csv").write_text("0,1\n4,4\n2,2\n"), "a header or an example"),
+        (lambda: Path("x.csv").write_text("0,1,2\n4,4,3\n2,2,5\n"), "a header or an example"),
+        (lambda: Path("x.csv").write_text("a,b\n1.5,2\n,\n3,4\n"), "line 3 is an empty row"),
+        (lambda: Path("x.csv").write_text("1.5\n\n3.5\n"), "line 2 is an empty row"),
+        (lambda: with_total("Total").to_csv("x.csv"), "line 62 is a 'Total' row"),
+        (lambda: with_total("").to_csv("x.csv", index=False), "line 62 is the total"),
+        (lambda: Path("x.csv").write_text("1,5\n-2,25\n1,75\n"), "a decimal comma"),
+        (lambda: Path("x.csv").write_text("size\n1,5\n-2,25\n"), "not 1234,5"),
     ],
 )
 def test_tables_that_are_refused(write, cause):
     write()
     with pytest.raises(ValueError, match=cause):
         io.load("x.csv")
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        UNITS,
+        UNITS.iloc[:, :1],
+        (4 * UNITS).astype(int),
+        TABLE.set_axis(np.arange(20) ** 2 / 400, axis=1),
+        TABLE.iloc[:, :3].set_axis([0.1, 0.2, 0.3], axis=1),
+    ],
+)
+def test_a_header_of_numbers_is_asked_about(table):
+    table.to_csv("x.csv", index=False)
+    with pytest.raises(ValueError, match=r"a header or an example.*header=True.*--header"):
+        io.load("x.csv")
+    assert_layers(io.load(".", header=True), {"x": table})
+    assert_layers(io.load("x.csv", header=False), {"x": np.vstack([table.columns, table])})
+
+
+def test_parquet_and_netcdf_keep_their_labels():
+    ids = [f"cat{i}" for i in range(60)]
+    columns = {"id": ids, "a": list(X), "b": Y.reshape(60, 4, 6).tolist()}
+    pandas.DataFrame(columns).to_parquet("lists.parquet")
+    NAMED.set_axis(ids).to_parquet("index.parquet")
+    xarray.Dataset({"y": (("row", "unit"), Y)}, {"row": ids}).isel(row=np.s_[::-1]).to_netcdf(
+        "y.nc", engine="scipy"
+    )
+    assert_layers(io.load("lists.parquet"), {"a": X, "b": Y})
+    assert_layers(io.load("lists.parquet", "b"), {"lists": Y})
+    for name in ("lists.parquet", "index.parquet"):
+        with pytest.raises(ValueError, match="'cat0' in the one and 'cat59'"):
+            sweep(io.load(name), io.load("y.nc"), measure=CKA())
+    pandas.DataFrame({"a": [[1.0, 2], [3.0]]}).to_parquet("ragged.parquet")
+    with pytest.raises(ValueError, match="2 numbers in row 0 and 1 in row 1"):
+        io.load("ragged.parquet")
+
+
+def test_notes_and_scores_beside_tables_are_no_layers():
+    NAMED.to_csv("x.csv")
+    Path("notes.txt").write_text("Run 3")
+    xarray.DataArray(Y).to_netcdf("scores.nc", engine="scipy")
+    assert_layers(io.load("."), {"x": X})
+
+
+def test_what_else_matlab_saves():
+    others = {"rate": 2.5, "empty": np.zeros((0, 0)), "name": "cat"}
+    scipy.io.savemat("old.mat", {"x": X, "sparse": scipy.sparse.csc_array(Y * 1.0), **others})
+    with pytest.warns(UserWarning, match="old.mat: name, rate, empty"):
+        assert_layers(io.load("old.mat"), {"x": X, "sparse": Y})
+    with pytest.warns(UserWarning, match="in xs: 'sparse', 'rate', 'empty', 'name'"):
+        scores = sweep(scipy.io.loadmat("old.mat"), {"y": Y}, measure=CKA())
+    assert_close(scores, [[reference.cka(X, Y)]], 1e-5)
+
+    sparse = scipy.sparse.csc_array(Y)
+    with pytest.importorskip("h5py").File("new.mat", "w", userblock_size=512) as file:
+        file["x"], file["rate"], file["empty"] = X.T, [[2.5]], np.uint64([0, 0])
+        file["name"] = np.uint32([[3707764736, 2, 1, 1, 1, 1]])
+        file["sparse/data"], file["sparse/ir"] = sparse.data, np.uint64(sparse.indices)
+        file["sparse/jc"] = np.uint64(sparse.indptr)
+        for name in file:
+            file[name].attrs["MATLAB_class"] = np.bytes_("string" if name == "name" else "double")
+        file["sparse"].attrs["MATLAB_sparse"], file["empty"].attrs["MATLAB_empty"] = 60, 1
+    with open("new.mat", "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file".ljust(124) + b"\x00\x02IM")
+    with pytest.warns(UserWarning, match="new.mat: empty, name, rate"):
+        assert_layers(io.load("new.mat"), {"sparse": Y, "x": X})
+
+
+def test_a_mat_file_is_loaded_once(monkeypatch):
+    calls, loadmat = [], scipy.io.loadmat
+    monkeypatch.setattr(scipy.io, "loadmat", lambda path: calls.append(path) or loadmat(path))
+    layers = {f"layer{i}": X + i for i in range(465)}
+    scipy.io.savemat("a.mat", {"net": layers})
+    loaded = io.load("a.mat")
+    loaded["net/layer0"][:] = 0
+    assert_layers(loaded, {f"net/{name}": layer for name, layer in layers.items()})
+    assert len(calls) == 1
+
+
+def test_hdf5_links():
+    h5py = pytest.importorskip("h5py")
+    with h5py.File("far.h5", "w") as far, h5py.File("a.h5", "w") as file:
+        far["y"], file["x"] = Y, X
+        file["again"], file["soft"] = file["x"], h5py.SoftLink("/x")
+        file["far"], file["gone"] = h5py.ExternalLink("far.h5", "y"), h5py.ExternalLink("no", "y")
+        file["loop"] = h5py.SoftLink("/")
+    with pytest.warns(UserWarning, match="nowhere or in a circle in a.h5: gone, loop"):
+        assert_layers(io.load("a.h5"), {"again": X, "far": Y, "soft": X, "x": X})
+
+
+def test_a_name_that_netcdf_cannot_hold():
+    scores = xarray.DataArray([0.5], [("layer", ["层1"])], name="ρ")
+    with pytest.raises(ValueError, match=r"one is 'ρ'\. Rename it, or save as \.csv"):
+        io.save(scores, "s.nc")
+    io.save(scores, "s.csv")
+    assert pandas.read_csv("s.csv").to_dict("list") == {"layer": ["层1"], "ρ": [0.5]}
 
 
 def test_columns_by_name_and_ids_in_another_order():
@@ -109,6 +234,11 @@ def test_torch_files_and_no_code_runs():
     torch.save(torch.tensor(X, requires_grad=True), "one.pt")
     assert_layers(io.load("a.pt"), {"b": half.float(), "deep/0": Y})
     assert_layers(io.load("one.pt"), {"one": X})
+
+    for held, cause in [([{"x": half}] * 2, "a list of dicts"), (3, "no arrays of numbers")]:
+        torch.save(held, "other.pt")
+        with pytest.raises(ValueError, match=cause):
+            io.load("other.pt")
 
     class Touches:
         def __reduce__(self):

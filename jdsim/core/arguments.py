@@ -6,6 +6,7 @@ All checks run before compilation and allocate nothing on the device.
 import math
 import numbers
 import sys
+import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jdsim.core.confounders import members_of
+from jdsim.core.data_warnings import warn_if_pairs, warn_of_nan_columns
+from jdsim.core.row_labels import some
 from jdsim.linalg.devices import cuda_device, current_device
 
 # A JAX or NumPy array, a torch tensor, or nested lists of numbers.
@@ -72,6 +75,17 @@ def _leaves(value: Data) -> list[Data]:
 
 def as_rows(value: Data, name: str, *, square: bool = False) -> Checked:
     """An array with one row per example, or an n×n matrix if `square`."""
+    array = as_filled(value, name)
+    if square and array.shape != (len(array), len(array)):
+        raise ValueError(f"{name} has shape {array.shape}, but must be a precomputed n×n matrix.")
+    if not square and is_concrete(array):
+        warn_of_nan_columns(array, value, name)
+        warn_if_pairs(array, name)
+    return array
+
+
+def as_filled(value: Data, name: str) -> Checked:
+    """An array that has rows, and entries in them."""
     array = as_array(from_cuda(value), name)
     if array.ndim == 0:
         raise ValueError(f"{name} is a single number. Pass an array with one row per example.")
@@ -80,9 +94,22 @@ def as_rows(value: Data, name: str, *, square: bool = False) -> Checked:
             f"{name} has shape {array.shape}, with no {'columns' if len(array) else 'rows'}. "
             "Pass one row of features per example."
         )
-    if square and array.shape != (len(array), len(array)):
-        raise ValueError(f"{name} has shape {array.shape}, but must be a precomputed n×n matrix.")
     return array
+
+
+def arrays_of(mapping: Mapping, name: str) -> Mapping:
+    """The mapping itself or, of what `scipy.io.loadmat` returns, the variables that are layers."""
+    if not (isinstance(mapping, dict) and "__globals__" in mapping):
+        return mapping
+    own = {key: np.asarray(value) for key, value in mapping.items() if not key.startswith("__")}
+    layers = {key: a for key, a in own.items() if a.dtype.kind in "biufc" and a.size > 1}
+    if others := [key for key in own if key not in layers]:
+        warnings.warn(
+            f"passed over what is not an array of numbers in {name}: {some(others)}. jdsim.io.load "
+            "reads structs and sparse matrices too.",
+            stacklevel=2,
+        )
+    return layers
 
 
 def as_mask(mask: Data, rows: int) -> CheckedMask:

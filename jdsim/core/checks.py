@@ -55,6 +55,7 @@ def shapes(
         labels.check(operand.data, operand.name, square=kind.is_square)
         if measure.deconfounded:
             labels.check(operand.inputs, operand.inputs_name, square=kind.is_square)
+    labels.check(mask, "mask")
     arrays = {o.name: kind.accept(o.data, o.name) for o in given}
     confounders = once_each(
         lambda o: (o.inputs_name, confounder(measure, o.inputs, o.inputs_name)),
@@ -100,7 +101,9 @@ def pair(
 
 
 def inputs_alone(measure: Protocol, inputs: Data, mask: Data) -> tuple[Inputs, CheckedMask]:
-    RowLabels().check(inputs, "inputs", square=measure.data_kind.is_square)
+    labels = RowLabels()
+    labels.check(inputs, "inputs", square=measure.data_kind.is_square)
+    labels.check(mask, "mask")
     checked = confounder(measure, inputs, "inputs")
     mask = _shared_rows(measure, {"inputs": checked}, mask)
     for member in () if isinstance(checked, PreparedInputs) else members_of(checked):

@@ -10,10 +10,31 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jdsim.core.arguments import as_array
+from jdsim.core.row_labels import RowLabels
 
 _MIN_GROUPS = 8
 # So many orders let a p-value fall well below 0.05.
 _MIN_ORDERS = 100
+
+
+def group_numbers(labels: Any, n: int) -> Int[np.ndarray, " n"]:
+    """Each row's group, numbered from 0 in the order in which the groups appear."""
+    import pandas
+
+    labels = as_array(labels, "groups") if hasattr(labels, "detach") else labels
+    # As objects, since NumPy would turn a NaN among text into the label "nan".
+    labels = np.asarray(labels, object if isinstance(labels, list | tuple) else None)
+    if labels.shape != (n,):
+        raise ValueError(f"groups has shape {labels.shape}, but needs one label a row: ({n},).")
+    if (missing := pandas.isna(labels)).any():
+        raise ValueError(
+            f"groups has a missing label in row {missing.argmax()}. Give such a row a label of "
+            "its own."
+        )
+    numbers: dict[Any, int] = {}
+    # An entry of a list may be an array of one number, which cannot be hashed.
+    plain = (a.item() if hasattr(a, "item") else a for a in labels.tolist())
+    return np.array([numbers.setdefault(a, len(numbers)) for a in plain], np.int32)
 
 
 @jax.tree_util.register_dataclass
@@ -27,14 +48,10 @@ class Groups:
     half_rows: int = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, labels: Any, n: int) -> "Groups":
-        labels = np.asarray(as_array(labels, "groups") if hasattr(labels, "detach") else labels)
-        if labels.shape != (n,):
-            raise ValueError(f"groups has shape {labels.shape}, but needs one label a row: ({n},).")
-        if any(label is None or label != label for label in labels):
-            raise ValueError("groups has a missing label. Give such a row a label of its own.")
-        numbers: dict[Any, int] = {}
-        of_row = np.array([numbers.setdefault(a, len(numbers)) for a in labels.tolist()], np.int32)
+    def of(cls, labels: Any, n: int, rows: RowLabels | None = None) -> "Groups":
+        """`rows` has seen the data, whose row labels those of a Series must agree with."""
+        (rows or RowLabels()).check(labels, "groups")
+        of_row = group_numbers(labels, n)
         sizes = np.bincount(of_row).astype(np.int32)
         place = np.empty(n, np.int32)
         place[np.argsort(of_row, kind="stable")] = np.arange(n) - np.repeat(

@@ -4,10 +4,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jdsim.core import checks, steps
 from jdsim.core.arguments import Data
+from jdsim.core.matrices import by_subject
 from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.core.protocol import Protocol
 from jdsim.linalg.devices import on_own_device
@@ -38,8 +40,13 @@ class Measure(Protocol):
     @on_own_device
     def __call__(
         self, x: Data, y: Data, inputs: Data = None, inputs_y: Data = None, *, mask: Data = None
-    ) -> Float[Array, ""]:
-        """The score of one pair. A plain measure ignores the inputs."""
+    ) -> Float[Array, "*subjects"]:
+        """The score of one pair. A plain measure ignores the inputs.
+
+        A stack of precomputed matrices gives a score for each. Two stacks are matched in order.
+        """
+        if pairs := by_subject(self.data_kind, x, y):
+            return jnp.stack([self(a, b, inputs, inputs_y, mask=mask) for a, b in pairs])
         return steps.score_pair(self, *checks.pair(self, x, y, inputs, inputs_y, mask))[0]
 
     @on_own_device

@@ -8,12 +8,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jdsim.core import checks, engine, steps
-from jdsim.core.arguments import Data, as_array, from_cuda, width
+from jdsim.core.arguments import Data, arrays_of, as_array, from_cuda, width
 from jdsim.core.checks import check_measure
 from jdsim.core.confounders import identity, once_each
 from jdsim.core.engine import Precision
+from jdsim.core.matrices import is_stack
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
+from jdsim.core.row_labels import indexes
 from jdsim.linalg.devices import on_own_device
 from jdsim.measures.dcka import DCKA
 
@@ -57,12 +59,14 @@ def pairwise(
     engine.check_precision(precision)
     if not measure.deconfounded:
         inputs = inputs_y = None
-    given = _operands("xs", xs, "inputs", inputs)
+    given = _operands(measure, "xs", xs, "inputs", inputs)
     count = len(given)
     if ys is not None or inputs_y is not None:
         confounder = ("inputs", inputs) if inputs_y is None else ("inputs_y", inputs_y)
         borrows = inputs_y is None and isinstance(xs, Mapping) and isinstance(ys, Mapping)
-        given += _operands("ys", xs if ys is None else ys, *confounder, list(xs) if borrows else ())
+        given += _operands(
+            measure, "ys", xs if ys is None else ys, *confounder, list(xs) if borrows else ()
+        )
     operands, mask = checks.operands(measure, given, mask)
 
     prepared = once_each(
@@ -86,17 +90,23 @@ def pairwise(
 
 
 def _operands(
-    name: str, many: Collection, inputs_name: str, inputs: Collection, listed_for: Sequence = ()
+    measure: Measure,
+    name: str,
+    many: Collection,
+    inputs_name: str,
+    inputs: Collection,
+    listed_for: Sequence = (),
 ) -> list[checks.Operand]:
     """Each representation with its confounder."""
     if not isinstance(many, Mapping | Sequence):
-        many = as_array(from_cuda(many), name)
-        if many.ndim < 3:
+        # The members of a labelled stack keep their labels.
+        many = many if indexes(many) else as_array(from_cuda(many), name)
+        if many.ndim < 3 and not is_stack(measure.data_kind, many):
             raise ValueError(
                 f"{name} has shape {many.shape}, but must be a list of representations or a stack "
                 f"of shape (M, n, ...). For one representation, pass [{name}]."
             )
-    named = dict(many) if isinstance(many, Mapping) else dict(enumerate(many))
+    named = dict(arrays_of(many, name)) if isinstance(many, Mapping) else dict(enumerate(many))
     if not named:
         raise ValueError(f"{name} is empty. Pass at least one representation.")
     confounders = checks.for_each(inputs, inputs_name, name, list(named), listed_for)

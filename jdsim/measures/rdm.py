@@ -1,6 +1,5 @@
 """Precomputed distances as brain researchers hold them: square or condensed, or beside features."""
 
-import math
 import warnings
 from dataclasses import dataclass
 from functools import partial
@@ -11,9 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jdsim.core.arguments import Checked, Data, as_matrix, as_rows, check_fits, is_concrete
+from jdsim.core.arguments import (
+    Checked,
+    Data,
+    as_filled,
+    as_matrix,
+    as_rows,
+    check_fits,
+    is_concrete,
+)
 from jdsim.core.conversion import for_device
 from jdsim.core.data_kinds import Features, Indices, leading_block
+from jdsim.core.matrices import condensed_rows, could_be_stack, is_stack
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import angular_distances, squared_distances
 from jdsim.linalg.guards import sqrt_or_zero
@@ -51,23 +59,32 @@ class Distances(Features):
     is_square = True
 
     def accept(self, value: Data, name: str) -> Checked:
-        array = as_rows(value, name)
+        array = as_filled(value, name)
         if array.shape == (len(array), len(array)):
             return array
         # MATLAB has no vectors, only matrices of one row.
         is_vector = array.ndim == 1 or array.shape == (1, array.size)
         n = condensed_rows(array.size) if is_vector else self.features and len(array)
+        if not is_vector and is_stack(self, value):
+            raise ValueError(
+                f"{name} has shape {array.shape}, a stack of {len(array)} RDMs, but one is needed "
+                f"here. Pass one, as {name}[0], or for a score each give the stack to pairwise."
+            )
         if not n:
+            stacked = " If each row is one subject's RDM, give pairwise a list of the rows."
             raise ValueError(
                 f"{name} has shape {array.shape}, but must be a precomputed n×n matrix, or its "
                 "n(n - 1) / 2 entries above the diagonal. If it holds features, name their "
                 "distance, as in features='correlation'."
+                + stacked
+                * could_be_stack(self, array.shape)
             )
         check_fits(f"the distances of {name}", n, 12 * n * n, self.max_bytes, "fewer rows")
         if not isinstance(array, jax.Array) and not is_concrete(array):
             return np.broadcast_to(np.zeros((), array.dtype), (n, n))
         if is_vector:
             return _square(array.ravel(), n)
+        array = as_rows(value, name)
         is_euclidean = self.features in ("sqeuclidean", "euclidean")
         return _of_features(for_device(array, name, ignores_offsets=is_euclidean), self.features)
 
@@ -97,12 +114,6 @@ class Distances(Features):
                 "about -1 against the distances they stand for. Pass 1 minus it.",
                 stacklevel=2,
             )
-
-
-def condensed_rows(size: int) -> int:
-    """The n for which n(n - 1) / 2 is `size`, or 0."""
-    n = (1 + math.isqrt(1 + 8 * size)) // 2
-    return n if n * (n - 1) == 2 * size else 0
 
 
 def _square(condensed: Checked, n: int) -> Checked:

@@ -6,42 +6,56 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from jdsim.storage import csv_layer
+from jdsim.storage.labelled_files import read_netcdf, read_parquet
 from jdsim.storage.layer_folder import INDEX, read_index
+from jdsim.storage.matlab_hdf5 import read_hdf5, read_matlab
 from jdsim.storage.natural_order import natural
 from jdsim.storage.readers import (
-    READERS,
+    ARRAY_READERS,
     Contents,
     Stored,
     check_numbers,
     pass_over,
     reading,
 )
-from jdsim.storage.sources import Archive, Source, in_memory, stand_in
+from jdsim.storage.sources import Archive, Source, in_memory
 from jdsim.storage.store import is_store
 
-_SUFFIXES = [*READERS, *csv_layer.SUFFIXES]
+_READERS = ARRAY_READERS | {
+    **dict.fromkeys([".h5", ".hdf5"], read_hdf5),
+    ".mat": read_matlab,
+    ".nc": read_netcdf,
+}
+_TABLES = ".parquet", *csv_layer.SUFFIXES
+_SUFFIXES = [*_READERS, *_TABLES]
 _FORMATS = f"{', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}"
-# Beside these, a table or a checkpoint is taken for something else than activations.
-_ARRAY_SUFFIXES = ".npy", ".npz", ".safetensors"
+# A folder's activations are of the first of these kinds that it holds. Files of the later kinds
+# are then taken for something else, such as checkpoints, scores or notes.
+_KINDS = (
+    (".npy", ".npz", ".safetensors"),
+    (".pt", ".pth", ".h5", ".hdf5", ".mat", ".csv", ".tsv"),
+    (".parquet", ".nc"),
+    (".txt",),
+)
 
 
-def load_path(path: Path, names: Sequence[str]) -> Archive:
+def load_path(path: Path, names: Sequence[str], header: bool | None = None) -> Archive:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    loaded = _load(path, names, depth=0)
+    loaded = _load(path, names, header, depth=0)
     return Archive({path.stem: loaded}) if isinstance(loaded, Source) else loaded
 
 
-def _load(path: Path, names: Sequence[str], depth: int) -> Source | Archive:
+def _load(path: Path, names: Sequence[str], header: bool | None, depth: int) -> Source | Archive:
     """A file of one array is a layer. One of several, or a folder of layers, is a model."""
     if not path.is_dir():
-        return _load_file(path, names)
+        return _load_file(path, names, header)
     members = _members(path)
     if depth and any(member.is_dir() for member in members.values()):
         raise ValueError(f"{path} is one model's folder, so it must hold a file for each layer.")
     # In a folder, `names` picks among the tables, and not among their columns.
     loaded = {
-        name: _load(member, () if member.suffix.lower() in csv_layer.SUFFIXES else names, depth + 1)
+        name: _load(member, () if member.suffix.lower() in _TABLES else names, header, depth + 1)
         for name, member in members.items()
     }
     layers = {name: one for name, one in loaded.items() if isinstance(one, Source)}
@@ -66,9 +80,10 @@ def _members(folder: Path) -> dict[str, Path]:
     listed = {folder / INDEX, *indexed.values()}
     visible = (p for p in folder.iterdir() if not p.name.startswith((".", "__")))
     paths = sorted(path for path in visible if path not in listed and not is_store(path))
-    data = [path for path in paths if path.is_dir() or path.suffix.lower() in _ARRAY_SUFFIXES]
-    if not data and not indexed:
-        data = [path for path in paths if path.suffix.lower() in _SUFFIXES]
+    for kind in _KINDS:
+        data = [path for path in paths if path.is_dir() or path.suffix.lower() in kind]
+        if data or indexed:
+            break
     members = dict(indexed)
     for path in data:
         name = path.name if path.is_dir() else path.stem
@@ -81,17 +96,21 @@ def _members(folder: Path) -> dict[str, Path]:
     return {name: members[name] for name in [*indexed, *natural(members)]}
 
 
-def _load_file(path: Path, names: Sequence[str]) -> Source | Archive:
+def _load_file(path: Path, names: Sequence[str], header: bool | None) -> Source | Archive:
     suffix = path.suffix.lower()
     if suffix not in _SUFFIXES:
         raise ValueError(f"{path} is not a {_FORMATS} file, or a folder of them.")
     with reading(path):
-        contents = _table(path, names) if suffix in csv_layer.SUFFIXES else READERS[suffix](path)
+        contents = _table(path, names, header) if suffix in _TABLES else _READERS[suffix](path)
     if isinstance(contents, Stored):
         return _source(path, str(path), contents)
-    picked = _picked(path, list(contents), names)
+    picked = _picked(path, list(contents), () if suffix in _TABLES else names)
     others = [name for name in picked if contents[name].like.dtype.kind in "OSUT"]
-    others += [name for name in picked if name not in others and not contents[name].like.ndim]
+    others += [
+        name
+        for name in picked
+        if name not in others and not _is_layer(contents[name], name in names)
+    ]
     if len(others) == len(picked):
         raise ValueError(f"{path} holds no arrays of numbers.")
     pass_over(path, "what is not an array of numbers", others)
@@ -103,9 +122,16 @@ def _load_file(path: Path, names: Sequence[str]) -> Source | Archive:
     return Archive(sources)
 
 
-def _table(path: Path, names: Sequence[str]) -> Contents:
-    table = csv_layer.read_table(path, names)
-    return Stored(lambda: table, stand_in(table.shape, "float64"))
+def _is_layer(stored: Stored, is_named: bool) -> bool:
+    """MATLAB saves a single number as 1×1."""
+    return bool(stored.like.ndim) if is_named else stored.is_layer and stored.like.size > 1
+
+
+def _table(path: Path, names: Sequence[str], header: bool | None) -> Contents:
+    if path.suffix.lower() == ".parquet":
+        return read_parquet(path, names)
+    table = csv_layer.read_table(path, names, header)
+    return Stored.of(lambda: table, table)
 
 
 def _source(path: Path, name: str, stored: Stored) -> Source:

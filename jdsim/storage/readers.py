@@ -14,8 +14,10 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 import safetensors
+import xarray
 
 from jdsim.core.arguments import Data, as_array
+from jdsim.core.row_labels import indexes
 from jdsim.storage.natural_order import natural
 from jdsim.storage.sources import npz_preview, stand_in
 
@@ -37,8 +39,21 @@ class Stored(NamedTuple):
 
     read: Callable[[], Data]
     # Of the same shape and dtype, but taking no memory.
-    like: np.ndarray
+    like: np.ndarray | xarray.DataArray
+    # False for what only describes the layers. It can still be asked for by name.
+    is_layer: bool = True
 
+    @classmethod
+    def of(cls, read: Callable[[], Data], like: Any) -> "Stored":
+        """It keeps the row labels of `like`, so that they are checked before the row counts."""
+        dtype = like.to_numpy().dtype if hasattr(like, "columns") else like.dtype
+        preview, index = stand_in(like.shape, dtype), next(iter(indexes(like)), None)
+        if index is None:
+            return cls(read, preview)
+        return cls(read, xarray.DataArray(preview, {"dim_0": index.rename(None)}))
+
+
+NOT_NUMBERS = Stored(lambda: None, np.array("not numbers"))
 
 # The one array of a file that has no names, or its arrays by name.
 Contents = Stored | dict[str, Stored]
@@ -62,16 +77,12 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def _stored(read: Callable[[], Data], like: Any) -> Stored:
-    return Stored(read, stand_in(like.shape, like.dtype))
-
-
 def _npy(path: Path) -> Contents:
     def read() -> np.ndarray:
         return np.lib.format.open_memmap(path, mode="r")
 
     try:
-        return _stored(read, read())
+        return Stored.of(read, read())
     except ValueError as error:
         if "Python objects" not in str(error):
             raise
@@ -133,19 +144,24 @@ def _torch(path: Path) -> Contents:
                 "it is damaged, or holds more than tensors, such as NumPy arrays or a model, and "
                 "loading those could run code. Save a tensor, or a dict of tensors."
             ) from None
-        return dict(_leaves(loaded, "", lambda value: isinstance(value, torch.Tensor)))
+        if isinstance(loaded, list | tuple) and any(isinstance(one, Mapping) for one in loaded):
+            raise Unsupported(
+                "it holds a list of dicts, which could be examples, batches or models. Save one "
+                "dict, {layer: tensor}, with a row for each example."
+            )
+        return dict(leaves(loaded, "", lambda value: isinstance(value, torch.Tensor)))
 
     def one(name: str, value: Any) -> Stored:
         if not isinstance(value, torch.Tensor):
-            return Stored(lambda: value, np.array("not numbers"))
+            return NOT_NUMBERS
         dtype = as_array(torch.zeros((), dtype=value.dtype), name).dtype
         return Stored(lambda: as_array(load()[name], name), stand_in(tuple(value.shape), dtype))
 
     found = {name: one(name, value) for name, value in load().items()}
-    return found[""] if list(found) == [""] else found
+    return found[""] if list(found) == [""] and found[""] is not NOT_NUMBERS else found
 
 
-def _leaves(value: Any, name: str, is_array: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
+def leaves(value: Any, name: str, is_array: Callable[[Any], bool]) -> Iterator[tuple[str, Any]]:
     """What nested dicts and lists of arrays hold, under names such as `encoder/3`."""
     if isinstance(value, list | tuple) and any(map(is_array, value)):
         value = dict(enumerate(value))
@@ -153,71 +169,18 @@ def _leaves(value: Any, name: str, is_array: Callable[[Any], bool]) -> Iterator[
         yield name, value
         return
     for key, part in value.items():
-        yield from _leaves(part, f"{name}/{key}" if name else str(key), is_array)
+        yield from leaves(part, f"{name}/{key}" if name else str(key), is_array)
 
 
-def _hdf5(path: Path, *, from_matlab: bool = False) -> Contents:
-    try:
-        import h5py
-    except ModuleNotFoundError:
-        raise Unsupported("it is HDF5, which needs h5py. Install it.") from None
-
-    def read(key: str) -> np.ndarray:
-        with h5py.File(path) as file:
-            # MATLAB writes its axes in reverse.
-            return file[key][()].T if from_matlab else file[key][()]
-
-    def visit(key: str, item: Any) -> None:
-        if isinstance(item, h5py.Dataset) and not key.startswith("#"):
-            shape = item.shape or ()
-            is_text = item.attrs.get("MATLAB_class") == b"char"
-            like = stand_in(shape[::-1] if from_matlab else shape, "U1" if is_text else item.dtype)
-            found[key] = Stored(partial(read, key), like)
-
-    found: dict[str, Stored] = {}
-    with h5py.File(path) as file:
-        file.visititems(visit)
-    return {key: found[key] for key in natural(found)}
-
-
-def _matlab(path: Path) -> Contents:
-    import scipy.io
-
-    def load(*names: str) -> dict[str, Any]:
-        variables = scipy.io.loadmat(path, variable_names=names or None)
-        own = {name: _fields(value) for name, value in variables.items() if name[:2] != "__"}
-        return dict(_leaves(own, "", lambda value: True))
-
-    try:
-        if scipy.io.matlab.matfile_version(path)[0] == 2:
-            return _hdf5(path, from_matlab=True)
-        return {
-            name: _stored(lambda name=name: load(name.split("/")[0])[name], value)  # type: ignore[misc]
-            for name, value in load().items()
-        }
-    except scipy.io.matlab.MatReadError as error:
-        raise ValueError(error) from None
-
-
-def _fields(value: Any) -> Any:
-    """A MATLAB struct as a dict, and an array of structs as a list in MATLAB's order."""
-    if not value.dtype.names:
-        return value.toarray() if hasattr(value, "toarray") else value
-    structs = [{name: _fields(one[name]) for name in value.dtype.names} for one in value.ravel("F")]
-    return structs if structs[1:] else structs[0]
-
-
-READERS: dict[str, Callable[[Path], Contents]] = {
+ARRAY_READERS: dict[str, Callable[[Path], Contents]] = {
     ".npy": _npy,
     ".npz": _npz,
     ".safetensors": _safetensors,
     **dict.fromkeys([".pt", ".pth"], _torch),
-    **dict.fromkeys([".h5", ".hdf5"], _hdf5),
-    ".mat": _matlab,
 }
 
 
-def check_numbers(like: np.ndarray) -> None:
+def check_numbers(like: np.ndarray | xarray.DataArray) -> None:
     if like.dtype.names:
         raise Unsupported(
             f"it holds records with the fields {like.dtype.names}. Save a plain array, as "

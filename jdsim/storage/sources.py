@@ -4,7 +4,7 @@ import hashlib
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from numpy.lib import format as npy
 
-from jdsim.core.arguments import Data, as_array
+from jdsim.core.arguments import Data, arrays_of, as_array
 from jdsim.core.confounders import Confounders
+from jdsim.core.matrices import could_be_stack, is_stack
 from jdsim.core.prepared import PreparedInputs
 
 _HASHED_BYTES = 2**24
@@ -74,6 +75,25 @@ def together(name: str, members: Sequence[Source]) -> Source:
     return Source(name, read, preview, is_opaque, flat, origin, is_in_memory)
 
 
+def unstacked(sources: dict[tuple, Source], kind: Any) -> dict[tuple, Source]:
+    """The sources by label, with `name/0`, `name/1` and so on for a stack of subjects' matrices."""
+    # A stack is read once for all of its subjects, which come in turn.
+    read = lru_cache(maxsize=1)(lambda source: source.read())
+
+    def subject(stack: Source, i: int) -> Source:
+        like = stand_in(stack.preview.shape[1:], np.asarray(read(stack)[i]).dtype)
+        return Source(f"{stack.name}[{i}]", lambda: read(stack)[i], like)
+
+    found = {}
+    for (*model, name), source in sources.items():
+        shape = tuple(getattr(source.preview, "shape", ()))
+        if could_be_stack(kind, shape) and is_stack(kind, read(source)):
+            found |= {(*model, f"{name}/{i}"): subject(source, i) for i in range(shape[0])}
+        else:
+            found[*model, name] = source
+    return found
+
+
 def to_disk(tree: Any, folder: Path) -> Callable[[], Any]:
     """Write a pytree's arrays to a folder. The function gives them back, on their own devices."""
 
@@ -111,6 +131,7 @@ class Reader:
     def children(self, name: str, mapping: Mapping) -> dict[Hashable, Source]:
         if isinstance(mapping, Archive):
             return dict(mapping.sources.items())
+        mapping = arrays_of(mapping, name)
         return {key: self._child(f"{name}[{key!r}]", mapping, key) for key in mapping}
 
     def _child(self, name: str, mapping: Mapping, key: Hashable) -> Source:

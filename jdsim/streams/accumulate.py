@@ -94,7 +94,7 @@ def update(
     mask: Data = None,
 ) -> State:
     """The state with a batch added. Rows that `mask` marks False have no effect."""
-    arrays = batch_arrays(state.contents, xs, ys, inputs, inputs_y)
+    arrays = batch_arrays(state.contents, xs, ys, inputs, inputs_y, mask)
     mask = as_mask(mask, len(arrays[0]))
     if not len(arrays[0]):
         return state
@@ -139,7 +139,9 @@ def _gather(
     return gather(named(xs), named(ys), inputs, inputs_y, measure, match)
 
 
-def _read(request: Request, measure: Measure) -> tuple[dict[str, Checked], list[tuple[int, ...]]]:
+def _read(
+    request: Request, measure: Measure, mask: Data = None
+) -> tuple[dict[str, Checked], list[tuple[int, ...]]]:
     """The distinct arrays by name, and the positions of each entry's among them."""
     arrays: dict[str, Checked] = {}
     groups, labels = [], RowLabels()
@@ -156,6 +158,7 @@ def _read(request: Request, measure: Measure) -> tuple[dict[str, Checked], list[
                     checks.confounder(measure, value, source.name)
                 arrays[source.name] = _as_batch(value, source.name)
         groups.append(tuple(list(arrays).index(source.name) for source in sources))
+    labels.check(mask, "mask")
     check_same_rows({name: array.shape for name, array in arrays.items()})
     return arrays, groups
 
@@ -167,12 +170,17 @@ def _as_batch(value: Data, name: str) -> Checked:
 
 
 def batch_arrays(
-    contents: Contents, xs: Data, ys: Data = None, inputs: Data = None, inputs_y: Data = None
+    contents: Contents,
+    xs: Data,
+    ys: Data = None,
+    inputs: Data = None,
+    inputs_y: Data = None,
+    mask: Data = None,
 ) -> list[Checked]:
     """A batch's arrays in the order of the state, whatever order `jit` has put their names in."""
     match = contents.grid.match and contents.grid.partners
     request = _gather(xs, ys, inputs, inputs_y, contents.measure, match or None)
-    arrays, _ = _read(request, contents.measure)
+    arrays, _ = _read(request, contents.measure, mask)
     if differing := set(arrays) ^ set(contents.names):
         raise ValueError(
             f"this batch and the first differ in having {', '.join(sorted(differing))}."

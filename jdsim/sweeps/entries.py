@@ -9,7 +9,7 @@ from jdsim.core.arguments import Data
 from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
 from jdsim.storage.grid import Grid, Label, Match
-from jdsim.storage.sources import Reader, Source, in_memory, together
+from jdsim.storage.sources import Reader, Source, in_memory, together, unstacked
 
 
 class Entry(NamedTuple):
@@ -38,8 +38,10 @@ def gather(
     if not measure.deconfounded:
         inputs = inputs_y = None
     reader = Reader()
-    x_sources = _flatten(reader, "xs", xs)
-    y_sources = x_sources if ys is None else _flatten(reader, "ys", ys)
+    x_sources = unstacked(_flatten(reader, "xs", xs), measure.data_kind)
+    y_sources = (
+        x_sources if ys is None else unstacked(_flatten(reader, "ys", ys), measure.data_kind)
+    )
     grid = Grid.of(list(x_sources), list(y_sources), match)
 
     def side(
