@@ -103,7 +103,7 @@ def interval(
     check_choice("method", method, ["halves", "influence"])
     loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
     check_halvable("x", loader.n)
-    grouped = None if groups is None else Groups.of(groups, loader.n)
+    grouped = loader.groups(groups)
     if grouped:
         grouped.check_for_intervals()
     count = grouped.effective_count if grouped else math.inf

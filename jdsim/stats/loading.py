@@ -12,8 +12,10 @@ from jdsim.core.checks import Operand
 from jdsim.core.columns import sum_columns
 from jdsim.core.confounders import map_named
 from jdsim.core.costs import parse_memory
+from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.core.row_labels import RowLabels
 from jdsim.linalg.devices import current_device
 from jdsim.linalg.routes import platform
 from jdsim.linalg.stacks import BATCH_ELEMENTS
@@ -29,7 +31,8 @@ class Loader:
     def __init__(
         self, measure: Measure, given: Sequence[Operand], memory: float | str | None
     ) -> None:
-        self.operands, mask = checks.shapes(measure, given, None)
+        self._labels = RowLabels()
+        self.operands, mask = checks.shapes(measure, given, None, self._labels)
         if mask is not None:
             raise ValueError("the inputs were prepared with a mask. Select the rows first.")
         self.n = len(self.operands[0].data)
@@ -47,6 +50,10 @@ class Loader:
         cls, measure: Measure, x: Data, y: Data, inputs: Data, inputs_y: Data, memory: Any
     ) -> "Loader":
         return cls(measure, checks.two_operands(x, y, inputs, inputs_y), memory)
+
+    def groups(self, labels: Data) -> Groups | None:
+        """The groups of these rows. If both carry row labels, they must agree."""
+        return None if labels is None else Groups.of(labels, self.n, self._labels)
 
     def prefer_matrices(self, xs: int) -> None:
         """Load plain layers as n×n matrices, if they fit and are the faster to reorder.

@@ -112,7 +112,7 @@ def shuffled_columns(
     """
     if loader.n < _MIN_ROWS:
         raise ValueError(f"a permutation test needs {_MIN_ROWS} rows, but x has {loader.n}.")
-    grouped = None if groups is None else Groups.of(groups, loader.n)
+    grouped = loader.groups(groups)
     if grouped:
         grouped.check_for_permutations()
     if not measure.deconfounded:
