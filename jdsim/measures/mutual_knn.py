@@ -1,27 +1,20 @@
 """Whether two representations give each example the same nearest neighbours."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from jdsim.core.arguments import check_count
 from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Traits
-from jdsim.linalg.distances import BLURRED
-from jdsim.linalg.guards import divide_or_zero, eps, redo_if, refuse_gradient
-from jdsim.linalg.normalize import Flag, Mask, count_rows, keep_rows, rescale
-from jdsim.linalg.products import matmul
+from jdsim.linalg.guards import NOISE_ROUNDINGS, divide_or_zero, eps, refuse_gradient, sqrt_or_zero
+from jdsim.linalg.neighbours import Neighbours, nearest_neighbours, unit_rows
+from jdsim.linalg.normalize import Flag, Mask
 
-Neighbours = Int[Array, "n k"]
-
-# Rows meet all others in blocks of about this many pairs.
-_BLOCK_PAIRS = 2**22
-_TIE_ROUNDINGS = 8
-# A share of rows whose neighbours may be blurred without a slower second search.
-_FEW_BLURRED = 1e-3
 _NO_GRADIENT = "MutualKNN has no gradient, because neighbours are piecewise constant."
 
 
@@ -40,11 +33,11 @@ class _NeighbourLists(FiniteEmbeddings):
 class MutualKNN(Measure):
     """The mean share of an example's `k` nearest neighbours in common (Huh et al. 2024).
 
-    Neighbours are by the cosine of the rows as given, leaving out the example itself, and ties go
-    to the earlier row. Independent layers score k / (n - 1). The score is NaN if a row is zero, or
-    if most rows have no clear neighbours because their k-th is as near as their (2k + 1)-th, as in
-    a constant layer or one-hot labels. A layer costs O(n²p) time and needs no n×n array. It takes a
-    mask, and has no gradient.
+    Neighbours are by the cosine of the rows as given, leaving out the example itself. Cosines that
+    differ only by rounding tie, and ties go to the earlier row. Independent layers score
+    k / (n - 1). The score is NaN if a row is zero, or if most rows have no clear neighbours because
+    their k-th is as near as their (2k + 1)-th, as in a constant layer or one-hot labels. A layer
+    costs O(n²p) time and needs no n×n array. It takes a mask, and has no gradient.
 
     >>> x = jax.random.normal(jax.random.key(0), (100, 4))
     >>> print(f"{MutualKNN(k=5)(x, 3 * x[:, ::-1]):.2f}")
@@ -66,52 +59,7 @@ class MutualKNN(Measure):
         return self.k + 2
 
     def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> Neighbours:
-        counted = jnp.ones(len(x), bool) if mask is None else mask
-        rows = rescale(refuse_gradient(x, _NO_GRADIENT), axis=1)
-        lengths = jnp.sqrt(jnp.sum(rows**2, axis=1, keepdims=True))
-        unit, count = divide_or_zero(rows, lengths), count_rows(x, mask)
-        neighbours, is_clear = self._nearest(unit, mask)
-        defined = ((lengths[:, 0] > 0) | ~counted).all() & (2 * (is_clear & counted).sum() > count)
-        return jnp.where(defined & counted[:, None], neighbours, -1)
-
-    def _nearest(
-        self, unit: Float[Array, "n p"], mask: Mask
-    ) -> tuple[Neighbours, Bool[Array, " n"]]:
-        """Each row's neighbours, and whether they stand out from the rows that come next."""
-        # Distances between unit rows order as cosines do, and keep more digits once centred.
-        n, points = (
-            len(unit),
-            keep_rows(unit - unit.sum(0) / jnp.maximum(count_rows(unit, mask), 1), mask),
-        )
-        half_norms = jnp.sum(points**2, axis=1) / 2
-        hidden = 0 if mask is None else jnp.where(mask, 0, jnp.inf).astype(unit.dtype)
-        looked_at = min(2 * self.k + 1, n - 1)
-        last = looked_at - 1 if mask is None else jnp.minimum(looked_at, mask.sum() - 1) - 1
-
-        def nearest(rows: Int[Array, " block"], nearness: Float[Array, "block n"]) -> tuple:
-            nearness = jnp.where(rows[:, None] == jnp.arange(n), -jnp.inf, nearness - hidden)
-            # Without the barrier XLA merges the slices below into a full sort.
-            values, indices = jax.lax.optimization_barrier(jax.lax.top_k(nearness, looked_at))
-            return indices[:, : self.k], values[:, self.k - 1], values[:, last]
-
-        def of_block(rows: Int[Array, " block"]) -> tuple[Array, Array]:
-            def by_subtracting(_: tuple) -> tuple[Array, Array]:
-                squared = jax.lax.map(lambda row: jnp.sum((unit - row) ** 2, axis=1), unit[rows])
-                indices, kth, further = nearest(rows, -squared)
-                rounding = _TIE_ROUNDINGS * eps(unit)
-                return indices, kth - further > rounding * (rounding - kth)
-
-            indices, kth, further = nearest(rows, matmul(points[rows], points.T) - half_norms)
-            is_clear = kth - further > _TIE_ROUNDINGS * eps(unit) * (half_norms[rows] + eps(unit))
-            # A product blurs neighbours that are far nearer to each other than to the middle.
-            is_blurred = half_norms[rows] - kth < BLURRED * half_norms[rows]
-            return redo_if(is_blurred.mean() > _FEW_BLURRED, by_subtracting, (indices, is_clear))
-
-        blocks = -(-n * n // _BLOCK_PAIRS)
-        # The last block is filled up with repeats of the last row.
-        padded = jnp.minimum(jnp.arange(blocks * -(-n // blocks)), n - 1).reshape(blocks, -1)
-        neighbours, is_clear = jax.lax.map(of_block, padded)
-        return neighbours.reshape(-1, self.k)[:n], is_clear.ravel()[:n]
+        return nearest_neighbours(unit_rows(refuse_gradient(x, _NO_GRADIENT)), self.k, mask)
 
     def score(self, a: Neighbours, b: Neighbours) -> Float[Array, ""]:
         shared = (a[:, :, None] == b[:, None, :]).any(2) & (a >= 0)
@@ -119,3 +67,85 @@ class MutualKNN(Measure):
 
     def own_traits(self) -> Traits:
         return Traits(makes=_NeighbourLists(), takes_mask=True)
+
+
+class _Graph(NamedTuple):
+    """The entries of a Gram at each row's neighbours. All its other entries count as zero."""
+
+    neighbours: Neighbours
+    entries: Float[Array, "n k"]
+    # Whether that neighbour has the row among its own.
+    is_mutual: Bool[Array, "n k"]
+
+
+class _Graphs(_NeighbourLists):
+    def is_defined(self, value: _Graph) -> Flag:  # type: ignore[override]
+        return value.entries.any()
+
+    def reordering(self, value: _Graph, n: int) -> Reorder:  # type: ignore[override]
+        renumbered = super().reordering(value.neighbours, n)
+        return lambda order: _Graph(renumbered(order), value.entries[order], value.is_mutual[order])
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class CKNNA(Measure):
+    """CKA on the pairs of rows that are nearest neighbours in both layers (Huh et al. 2024).
+
+    K and L are the Grams of unit rows, and M marks the pairs (i, j) where j is among the `k`
+    nearest to i in both. The score is the unbiased HSIC of M∘K and M∘L, over the root of the same
+    for each layer with itself, cut to [-1, 1]. That is platonic-rep's, less its absolute epsilon.
+    M is not symmetric, so swapping x and y moves the score a little.
+
+    Neighbours, ties, the cost and masks are as for `MutualKNN`. The score is NaN where that one is,
+    or where a layer's HSIC with itself is not positive. Its gradient holds the neighbours fixed.
+
+    >>> x = jax.random.normal(jax.random.key(0), (100, 4))
+    >>> print(f"{CKNNA(k=5)(x, 3 * x[:, ::-1]):.2f}")
+    1.00
+    """
+
+    k: int = 10
+
+    score_range = -1.0, 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("k", self.k)
+
+    @property
+    def min_rows(self) -> int:
+        return max(self.k + 2, 4)
+
+    def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> _Graph:
+        unit = unit_rows(x)
+        neighbours = nearest_neighbours(unit, self.k, mask)
+        cosines = jax.lax.map(lambda column: jnp.sum(unit * unit[column], axis=1), neighbours.T).T
+        is_mutual = (neighbours[neighbours] == jnp.arange(len(x))[:, None, None]).any(2)
+        graph = _Graph(neighbours, jnp.where(neighbours >= 0, cosines, 0), is_mutual)
+        size = _shared_hsic(graph, graph)
+        size = jnp.where(size > NOISE_ROUNDINGS * eps(x) * jnp.sum(graph.entries**2), size, 0)
+        return graph._replace(entries=divide_or_zero(graph.entries, sqrt_or_zero(size)))
+
+    def score(self, a: _Graph, b: _Graph) -> Float[Array, ""]:
+        return jnp.clip(_shared_hsic(a, b), -1, 1)
+
+    def own_traits(self) -> Traits:
+        return Traits(makes=_Graphs(), takes_mask=True)
+
+
+def _shared_hsic(a: _Graph, b: _Graph) -> Float[Array, ""]:
+    """n(n - 3) times the unbiased HSIC of A and B, the two Grams on their shared neighbours."""
+    is_shared = a.neighbours[:, :, None] == b.neighbours[:, None, :]
+
+    def at_neighbours_of_a(values: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        return jnp.where(is_shared, values[:, None, :], 0).sum(2)
+
+    in_a, in_b = jnp.where(is_shared.any(2), a.entries, 0), at_neighbours_of_a(b.entries)
+    # A Gram is symmetric, so B has the same entry at (j, i) if that pair is shared too.
+    transposed_b = a.is_mutual * at_neighbours_of_a(b.is_mutual * b.entries)
+    n = jnp.maximum((a.neighbours[:, 0] >= 0).sum(), 3).astype(in_a.dtype)
+    return (
+        jnp.sum(in_a * transposed_b)
+        + in_a.sum() * in_b.sum() / ((n - 1) * (n - 2))
+        - 2 * jnp.sum(in_a * in_b.sum(1)[a.neighbours]) / (n - 2)
+    )
