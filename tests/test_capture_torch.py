@@ -93,6 +93,44 @@ def test_the_model_stays_as_it_was():
     assert_close(model[0].running_mean, x.mean(0), 1e-6)
 
 
+def test_a_training_step_is_sent_to_the_capture_with_gradients():
+    with torch.enable_grad(), pytest.warns(UserWarning, match=r"jdsim\.torch\.capture"):
+        capture(nn.Sequential(nn.Linear(4, 4)), gaussian(6, 4), update_state=True)
+
+
+class ByForward(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0].forward(x))
+
+
+def test_children_called_through_forward():
+    model, x = ByForward(nn.Linear(4, 3), nn.Tanh()), gaussian(6, 4)
+    assert_layers(capture(model, x), one_by_one(model, x))
+    assert "forward" not in vars(model[0])
+
+
+def test_a_pass_ends_after_the_last_wanted_layer():
+    twice, sizes = nn.Linear(4, 4), []
+    model, x = nn.Sequential(nn.Tanh(), twice, twice, nn.Linear(4, 1)), gaussian(6, 4)
+    model[3].register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    assert_layers(capture(model, x, layers="0"), {"0": np.tanh(x)})
+    assert 6 not in sizes
+    assert list(capture(model, x, layers="1")) == ["1#0", "1#1"]
+    output, _ = capture(model, x, layers="0", return_output=True)
+    assert_close(output, model(torch.tensor(x)), 1e-6)
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_no_tf32_unless_asked(request, is_asked):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high" if is_asked else "highest")
+    model, seen = nn.Sequential(nn.Conv1d(2, 2, 1)), set()
+    model.register_forward_pre_hook(lambda *_: seen.add(torch.backends.cudnn.allow_tf32))
+    capture(model, gaussian(5, 2, 3))
+    assert seen == {is_asked}
+    assert torch.backends.cudnn.allow_tf32
+
+
 @pytest.mark.slow
 def test_flax_is_not_imported():
     program = """

@@ -3,13 +3,14 @@ model on one example at a time, with a hook."""
 
 import json
 
+import jax
 import numpy as np
 import pytest
 import tokenizers
 from cases import assert_close, patches
 from PIL import Image
 
-from jdsim import capture
+from jdsim import capture, models
 from jdsim.hub.examples import read_examples
 
 torch = pytest.importorskip("torch")
@@ -18,6 +19,7 @@ timm, hf, soundfile = map(pytest.importorskip, ["timm", "transformers", "soundfi
 from safetensors.torch import save_file  # noqa: E402
 
 from jdsim.hub import published  # noqa: E402
+from jdsim.hub.repeated_blocks import repeated_blocks  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -185,6 +187,36 @@ def test_image_size_and_a_common_view(tmp_path):
     config = {"architecture": "test_vit", "pretrained_cfg": vit.pretrained_cfg}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert run(tmp_path, PHOTOS, pool="none", image_size=32)["blocks.0"].shape == (5, 5, 64)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: hf.EfficientNetModel(
+            hf.EfficientNetConfig(width_coefficient=0.1, depth_coefficient=0.1, hidden_dim=128)
+        ),
+        lambda: hf.MobileViTModel(hf.MobileViTConfig(hidden_sizes=[8] * 3)),
+    ],
+    ids=["EfficientNet", "MobileViT"],
+)
+def test_untrained_copies_keep_the_examples_apart(build):
+    copy = models.untrained(build().eval(), jax.random.key(0))
+    layers = capture(copy, PIXELS, layers="encoder.*", pool="mean")
+    assert min(layer.std(0).mean() for layer in layers.values()) > 1e-6
+
+
+@pytest.mark.parametrize(
+    ("architecture", "last"),
+    [
+        ("regnetx_002", "s4"),
+        ("dla34", "level5"),
+        ("inception_v3", "Mixed_7c"),
+        ("vgg11", "features.20"),
+    ],
+)
+def test_stages_stand_in_for_blocks(architecture, last):
+    with torch.device("meta"):
+        assert repeated_blocks(timm.create_model(architecture))[-1] == last
 
 
 def tone(seconds, rate, pitch):

@@ -6,6 +6,7 @@ initialisers fill it in, and what is still NaN gets the default rule.
 
 import contextlib
 import copy
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -63,6 +64,8 @@ def untrained(model: nn.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) ->
                 _run_initializers(module)
             for module in fresh.modules():
                 _store_computed_weights(module)
+        if hasattr(getattr(fresh, "config", None), "initializer_range"):
+            _keep_the_signal(fresh)
         kept = []
         for prefix, module in fresh.named_modules():
             for name in _fill_by_rule(module):
@@ -143,6 +146,20 @@ def _run_initializers(module: nn.Module) -> None:
         _take_from_timm(module)
 
 
+def _keep_the_signal(model: nn.Module) -> None:
+    """Give He's variance to each convolution before a batch norm, and the norm a scale of 1.
+
+    transformers draws both at one small size. In training, batch statistics undo that. Fresh
+    running statistics do not, so the deep blocks of EfficientNet would underflow to 0.
+    """
+    with_weights = (m for m in model.modules() if isinstance(getattr(m, "weight", None), Tensor))
+    for convolution, norm in itertools.pairwise(with_weights):
+        if isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+            weight = convolution.weight
+            weight *= (2 / weight[0].numel() / weight.square().mean()).sqrt()
+            norm.reset_parameters()
+
+
 def _older_source(module: nn.Module) -> str | None:
     """The parameter that the older weight norm, spectral norm or pruning computes `weight` from."""
     names = (name for name in ("weight_v", "weight_orig") if hasattr(module, name))
@@ -174,7 +191,7 @@ def _take_from_timm(model: nn.Module) -> None:
 def _fill_by_rule(module: nn.Module) -> list[str]:
     """Draw the module's own tensors that are still NaN. Returns those that may be constants."""
     tensors, constants = _tensors(module, recurse=False), []
-    blank = [name for name, tensor in tensors.items() if tensor.isnan().any()]
+    blank = [name for name, tensor in tensors.items() if tensor.sum().isnan()]
     for name in blank:
         tensor = tensors[name]
         # A frozen batch norm holds its scale and bias as buffers too.
