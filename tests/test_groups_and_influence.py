@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas
 import pytest
 import scipy.stats
 from cases import assert_close, expected, triple
@@ -94,6 +95,17 @@ def test_influence_is_the_derivative_by_a_rows_weight(measure):
         up, down = (weighted_score(measure, 1 + s, *arrays) for s in (step, -step))
         assert_close(effects[row], (up - down) / 2e-5, 1e-5)
     assert_close(effects.sum(), 0, 1e-5)
+
+
+def test_influence_keeps_labels_and_sums_over_groups():
+    effects, names = np.float64(influence(X, Y, Z)), [f"row{i}" for i in range(60)]
+    labelled = influence(X, pandas.DataFrame(Y, pandas.Index(names, name="id")), Z)
+    assert list(labelled.id) == names
+    assert_close(labelled, effects, 1e-7)
+    assert isinstance(influence(pandas.DataFrame(X), Y, Z), jax.Array)
+    grouped = influence(X, Y, Z, groups=[f"g{9 - label}" for label in EQUAL])
+    assert list(grouped.group) == [f"g{9 - label}" for label in range(10)]
+    assert_close(grouped, np.bincount(EQUAL, effects), 1e-6)
 
 
 def test_an_interval_from_influence():

@@ -5,13 +5,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jdsim.core import checks, steps
 from jdsim.core.arguments import Data, as_matrix
 from jdsim.core.confounders import members_of
+from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.core.row_labels import indexes, is_default
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.normalize import unit_centered
 from jdsim.measures.dcka import DCKA
@@ -19,8 +22,14 @@ from jdsim.measures.dcka import DCKA
 
 @on_own_device
 def influence(
-    x: Data, y: Data, inputs: Data = None, inputs_y: Data = None, *, measure: Measure = DCKA()
-) -> Float[Array, " n"]:
+    x: Data,
+    y: Data,
+    inputs: Data = None,
+    inputs_y: Data = None,
+    *,
+    measure: Measure = DCKA(),
+    groups: Data = None,
+) -> Any:
     """Each row's effect on the score: leaving row i out moves the score by about minus entry i.
 
     It is the derivative of the score by the row's weight, uᵢ = ½ Σ ⟨∂score/∂rowᵢ, centred rowᵢ⟩
@@ -31,13 +40,38 @@ def influence(
         x, y, inputs, inputs_y: As for the measure. Confounders must be raw, not prepared.
         measure: One that depends on the rows through their second moments: linear CKA or dCKA,
             `Procrustes`, `CCA`, or `Deconfounded` of those.
+        groups: One label for each row, such as a token's sentence. Each group then gets the sum of
+            its rows' effects.
+
+    Returns:
+        A JAX array over the rows. With `groups`, or where `x` or `y` has labelled rows, an
+        `xarray.DataArray` with those labels. Groups come in the order of their first rows.
 
     >>> x, noise = jax.random.normal(jax.random.key(0), (2, 100, 4))
     >>> y = (x + noise / 4).at[7].multiply(-1).at[7, 0].set(8)
     >>> int(influence(x, y, measure=CKA()).argmin())
     7
     """
-    return score_and_influence(x, y, inputs, inputs_y, measure)[1]
+    effects = score_and_influence(x, y, inputs, inputs_y, measure)[1]
+    if groups is not None:
+        grouped = Groups.of(groups, len(effects))
+        effects = jax.ops.segment_sum(effects, grouped.of_row, len(grouped.sizes))
+        dim, labels = (
+            "group",
+            np.array(groups.tolist() if hasattr(groups, "detach") else groups)[grouped.place == 0],
+        )
+    else:
+        found = (index for one in (x, y) for index in indexes(one)[:1] if index is not None)
+        index = next((index for index in found if not is_default(index)), None)
+        dim, labels = (
+            getattr(index, "name", None) or "row",
+            None if index is None else index.to_numpy(),
+        )
+    if labels is None or isinstance(effects, jax.core.Tracer):
+        return effects
+    import xarray
+
+    return xarray.DataArray(np.asarray(effects), {dim: labels}, [dim], "influence")
 
 
 def score_and_influence(
