@@ -3,7 +3,8 @@
 import itertools
 import json
 import math
-from collections.abc import Hashable, Mapping, Sequence
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -14,13 +15,16 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.patches import Rectangle
 
+from jdsim.core.arguments import check_choice
 from jdsim.stats.diagnostics import Diagnosis
 from jdsim.stats.intervals import sweep_intervals
+from jdsim.stats.labelled import PAIR
+from jdsim.stats.levels import draws_needed
 from jdsim.stats.null import null_band, null_for
 
-__all__ = ["comparison", "depth", "heatmap", "residuals", "side_by_side"]
+__all__ = ["comparison", "depth", "heatmap", "models", "residuals", "side_by_side"]
 
-Several = Mapping[Any, xarray.DataArray] | Sequence[xarray.DataArray]
+Several = Mapping[Any, Any] | Sequence[Any]
 Nulls = xarray.DataArray | Sequence[xarray.DataArray] | None
 
 _MAX_TICKS = 17
@@ -33,7 +37,7 @@ _TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def heatmap(
-    scores: xarray.DataArray,
+    scores: xarray.DataArray | xarray.Dataset,
     ax: Axes | None = None,
     *,
     limits: tuple[float, float] | None = None,
@@ -48,8 +52,12 @@ def heatmap(
     `limits` are the ends of the colour scale: by default 0, or the lowest score if less, and 1.
 
     `null` holds the scores of random networks for every pair of layers. A cell is hatched unless
-    it lies above their central range at `level`, which is the band that `depth` draws.
+    it lies above their central range at `level`, which is the band that `depth` draws. A null of
+    too few pairs for that level gets a warning.
+
+    Of what `jdsim.stats.calibrate` returns, it draws the calibrated scores, and hatches those of 0.
     """
+    is_calibrated, scores = isinstance(scores, xarray.Dataset), _drawn(scores)
     scores = scores.isel(resample=0, drop=True, missing_dims="ignore")
     x_dims, y_dims = ([d for d in scores.dims if str(d).split("_")[0] == side] for side in "xy")
     if "layer" in scores.dims:
@@ -76,8 +84,17 @@ def heatmap(
             colour = "white" if value < low + 0.65 * (high - low) else "black"
             ax.text(j, i, f"{value:.2f}", ha="center", va="center", color=colour, fontsize="small")
     if null is not None:
-        is_chance = ~(scores > null_band(null_for(scores, null), level)[1]) & scores.notnull()
+        pairs = null_for(scores, null)
+        is_chance = scores <= null_band(pairs, level)[1]
+        if (count := int(pairs.count(PAIR).max())) < draws_needed(level):
+            warnings.warn(
+                f"null has {count} pairs, so chance alone often leaves a cell unhatched. "
+                f"level={level} takes at least {draws_needed(level)}.",
+                stacklevel=2,
+            )
         _hatch(ax, is_chance.transpose(*x_dims, *y_dims).values.reshape(rows, -1))
+    elif is_calibrated:
+        _hatch(ax, matrix == 0, "shuffled examples")
     if colorbar:
         ax.figure.colorbar(image, ax=ax, shrink=0.8)
     return ax
@@ -92,14 +109,8 @@ def side_by_side(
     """
     titled = _titled(scores)
     nulls = _nulls(null, len(titled), may_share=False)
-    if axes is None:
-        size = 4.4 * len(titled) + 1, 4.8
-        axes = list(
-            plt.subplots(1, len(titled), figsize=size, layout="constrained", squeeze=False)[1][0]
-        )
-    if len(axes) != len(titled):
-        raise ValueError(f"there are {len(titled)} results to draw, but {len(axes)} axes.")
-    limits = _limits([one.isel(resample=0, missing_dims="ignore") for _, one in titled])
+    axes = _in_a_row(axes, len(titled))
+    limits = _limits([_drawn(one).isel(resample=0, missing_dims="ignore") for _, one in titled])
     for ax, (title, one), own in itertools.zip_longest(axes, titled, nulls):
         heatmap(one, ax, limits=limits, colorbar=False, null=own, level=level)
         ax.set_title(title, **_TEXT)
@@ -107,15 +118,67 @@ def side_by_side(
     return list(axes)
 
 
-def comparison(result: xarray.Dataset, axes: Sequence[Axes] | None = None) -> list[Axes]:
-    """Draw what `jdsim.compare` returns, with the scores that are not above chance hatched."""
+def comparison(
+    result: xarray.Dataset, axes: Sequence[Axes] | None = None, *, calibrated: bool = False
+) -> list[Axes]:
+    """Draw a heatmap for each measure of `jdsim.compare`, hatched where it is not above chance.
+
+    The matched layers of two models become a line against depth, with chance as a band.
+    With `calibrated`, it draws the scores in which 0 is chance.
+    """
+    if "calibrated" in result:
+        return side_by_side([result], axes)
     names = list(json.loads(result.attrs["measures"]))
-    axes = side_by_side([result[name] for name in names], axes)
-    for ax, name in zip(axes, names, strict=True):
-        _hatch(ax, (~result[f"{name}_above_chance"] & result[name].notnull()).values)
-        ax.set_ylabel(result.attrs["x_model"], **_TEXT)
-        ax.set_xlabel(f"{result.attrs['y_model']}\n{ax.get_xlabel()}", **_TEXT)
+    suffix = "_calibrated" if calibrated else ""
+    is_line = result[names[0]].dims == ("layer",)
+    drawn = [result[name + suffix] for name in names]
+    axes = _in_a_row(axes, len(names)) if is_line else side_by_side(drawn, axes)
+    for ax, name, scores in zip(axes, names, drawn, strict=True):
+        if is_line:
+            _line_with_chance(ax, scores, result, name)
+            continue
+        is_chance = result[name] <= result[f"{name}_chance_high"]
+        _hatch(ax, is_chance.values.reshape(ax.images[-1].get_size()))
+        if "x_model" in result.attrs:
+            ax.set_ylabel(result.attrs["x_model"], **_TEXT)
+            ax.set_xlabel(f"{result.attrs['y_model']}\n{ax.get_xlabel()}", **_TEXT)
     return axes
+
+
+def models(result: xarray.Dataset, ax: Axes | None = None, *, measure: str | None = None) -> Axes:
+    """Draw how alike each two models of `jdsim.compare` are, beside the tree that orders them.
+
+    The tree is that of average linkage on 1 - score. `measure` is a title such as `"CKA"`, and by
+    default the last one.
+    """
+    from scipy.cluster import hierarchy
+
+    titles = [str(name).removesuffix("_models") for name in result if str(name).endswith("_models")]
+    if not titles:
+        raise ValueError(
+            "models draws what compare gives for a mapping of models. For two, use comparison."
+        )
+    check_choice("measure", measure or titles[-1], titles)
+    title = measure or titles[-1]
+    table = result[f"{title}_models"]
+    alike = np.nan_to_num(table.values + table.values.T) / 2
+    distances = (max(1, alike.max()) - alike)[np.triu_indices(len(alike), 1)]
+    links = hierarchy.linkage(distances, "average", optimal_ordering=True)
+    tree = hierarchy.dendrogram(links, no_plot=True)
+
+    ordered = table.isel(x_model=tree["leaves"], y_model=tree["leaves"])
+    ax = heatmap(
+        ordered, ax or plt.subplots(figsize=(7.6, 5.6), layout="constrained")[1], colorbar=False
+    )
+    ax.set_title(f"{_title(table.rename(title))} between models, 0 is chance", **_TEXT)
+    beside = ax.inset_axes((1.02, 0, 0.22, 1))
+    for heights, places in zip(tree["dcoord"], tree["icoord"], strict=True):
+        # SciPy puts the leaves at 5, 15, 25 and so on.
+        beside.plot(heights, (np.array(places) - 5) / 10, color="0.3", linewidth=1.2)
+    beside.set(xlim=(0, None), ylim=ax.get_ylim())
+    beside.set_axis_off()
+    ax.figure.colorbar(ax.images[-1], ax=ax, shrink=0.8)
+    return ax
 
 
 def depth(
@@ -124,6 +187,7 @@ def depth(
     *,
     along: Hashable | None = None,
     null: Nulls = None,
+    ceiling: Iterable[float] | None = None,
     level: float = 0.95,
 ) -> Axes:
     """Draw the score against the layer, or `along` another dim, such as that of the training steps.
@@ -136,8 +200,10 @@ def depth(
     `null` holds the scores of random networks, as one array or a list with one for each result.
     Their central range at `level` is drawn as a band. For two architectures, sweep with
     `match="depth"` or a mapping, and pass the whole null.
+
+    `ceiling` is what `noise_ceiling` returns, or its two bounds, and is drawn as a band too.
     """
-    titled = _titled(scores)
+    titled = [(title, _drawn(one)) for title, one in _titled(scores)]
     dim = along or next((d for d in ("x_layer", "x") if d in titled[0][1].dims), "layer")
     for _, one in titled:
         if dim not in one.dims or (null is not None and dim != "layer"):
@@ -174,14 +240,19 @@ def depth(
         )
         for i, line in enumerate(lines if limits else []):
             ax.vlines(positions, limits[0][:, i], limits[1][:, i], line.get_color(), alpha=0.6)
-        models = itertools.product(*(map(_shorten, one[other].values) for other in others))
+        labels = itertools.product(*(map(_shorten, one[other].values) for other in others))
         handles += lines[:1] if crowded else lines
-        names += [title] if crowded else [f"{title} {', '.join(pair)}".strip() for pair in models]
+        names += [title] if crowded else [f"{title} {', '.join(pair)}".strip() for pair in labels]
         if number < len(bands):
             colour = lines[0].get_color() if len(bands) > 1 else "0.4"
             bottom, top = bands[number]
             handles.append(ax.fill_between(positions, bottom, top, fc=colour, alpha=0.2))
             names.append(f"{title if len(bands) > 1 else ''} random networks".strip())
+    if ceiling is not None:
+        lower, upper = (xarray.DataArray(float(bound)) for bound in ceiling)
+        handles.append(ax.axhspan(lower.item(), upper.item(), fc="0.85", ec="0.5", ls="--"))
+        names.append("noise ceiling")
+        bands.append((lower, upper))
     if not is_scale:
         _set_ticks(ax.xaxis, list(range(len(layers))), layers)
     ax.set_xlabel(str(along or "layer"), **_TEXT)
@@ -217,6 +288,36 @@ def residuals(diagnosis: Diagnosis, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def _in_a_row(axes: Sequence[Axes] | None, count: int) -> list[Axes]:
+    if axes is None:
+        size = 4.4 * count + 1, 4.8
+        return list(plt.subplots(1, count, figsize=size, layout="constrained", squeeze=False)[1][0])
+    if len(axes) != count:
+        raise ValueError(f"there are {count} results to draw, but {len(axes)} axes.")
+    return list(axes)
+
+
+def _line_with_chance(
+    ax: Axes, scores: xarray.DataArray, result: xarray.Dataset, name: str
+) -> None:
+    places = list(range(len(scores)))
+    ax.plot(places, scores, marker="o", markersize=4, label="trained")
+    shown = [scores]
+    if scores.name == name:
+        shown += [result[f"{name}_chance_{end}"] for end in ("low", "high")]
+        ax.fill_between(places, shown[1], shown[2], fc="0.4", alpha=0.2, label="random networks")
+        if f"{name}_low" in result:
+            ax.vlines(places, result[f"{name}_low"], result[f"{name}_high"], "C0", alpha=0.6)
+    _set_ticks(ax.xaxis, places, list(scores["layer"].values))
+    ax.set_title(_title(scores), **_TEXT)
+    low, high = _limits(shown)
+    ax.set(ylabel="similarity", ylim=(low - 0.03, high + 0.03))
+    ax.set_xlabel(
+        f"{result.attrs['x_model']} against\n{result.attrs['y_model']}", fontsize="small", **_TEXT
+    )
+    ax.legend(frameon=False, fontsize="small")
+
+
 def _with_ends(scores: xarray.DataArray, level: float) -> list[xarray.DataArray]:
     """The scores of all rows, and the two ends of their intervals if they have resamples."""
     if "resample" not in scores.dims:
@@ -232,23 +333,36 @@ def _nulls(null: Nulls, results: int, *, may_share: bool) -> list[xarray.DataArr
     return nulls
 
 
-def _hatch(ax: Axes, cells: np.ndarray) -> None:
+def _hatch(ax: Axes, cells: np.ndarray, chance: str = "random networks") -> None:
     style: dict[str, Any] = {"fill": False, "hatch": "///", "edgecolor": "0.55", "linewidth": 0}
     for row, column in np.argwhere(cells):
         ax.add_patch(Rectangle((column - 0.5, row - 0.5), 1, 1, **style))
-    ax.set_xlabel("hatched: not above random networks", fontsize="small")
+    ax.set_xlabel(f"hatched: not above {chance}", fontsize="small")
+
+
+def _drawn(scores: xarray.DataArray | xarray.Dataset) -> xarray.DataArray:
+    if not isinstance(scores, xarray.Dataset):
+        return scores
+    if "calibrated" not in scores:
+        raise TypeError(
+            f"scores holds the variables {list(scores)}. Pick one, or for what compare returns use "
+            "comparison or models."
+        )
+    return scores["calibrated"].rename(f"{scores.attrs['measure']}_calibrated")
 
 
 def _titled(scores: xarray.DataArray | Several) -> list[tuple[str, xarray.DataArray]]:
+    if isinstance(scores, xarray.DataArray) or "calibrated" in getattr(scores, "data_vars", ()):
+        scores = [scores]
     if isinstance(scores, Mapping):
         return [(str(title), one) for title, one in scores.items()]
-    return [
-        (_title(one), one) for one in ([scores] if isinstance(scores, xarray.DataArray) else scores)
-    ]
+    return [(_title(_drawn(one)), one) for one in scores]
 
 
 def _title(scores: xarray.DataArray) -> str:
     name = str(scores.name or "")
+    if name.endswith("_calibrated"):
+        return f"{_title(scores.rename(name.removesuffix('_calibrated')))}, calibrated"
     return {"DCKA": "dCKA", "DRSA": "dRSA", "Deconfounded(CKA)": "dCKA"}.get(name, name)
 
 
@@ -260,18 +374,21 @@ def _limits(results: list[xarray.DataArray]) -> tuple[float, float]:
 
 def _label_axis(axis: Axis, scores: xarray.DataArray, dims: list[Hashable]) -> None:
     """Name each layer, or where there are too many of several models, each model."""
-    *outer, layers = (scores[dim].values for dim in dims)
-    models = list(outer[0]) if outer else []
-    if len(models) > 1 and len(models) * len(layers) > _MAX_TICKS / 2:
-        middles = len(layers) * np.arange(len(models)) + (len(layers) - 1) / 2
-        _set_ticks(axis, list(middles), list(models))
+    cells = list(itertools.product(*(scores[dim].values for dim in dims)))
+    if f"model_of_{dims[0]}" in scores.coords:
+        owners = list(scores[f"model_of_{dims[0]}"].values)
     else:
-        names = [" / ".join(map(str, parts)) for parts in itertools.product(*outer, layers)]
-        _set_ticks(axis, list(range(len(names))), names)
-    if len(layers) > 1 and len(models) <= _MAX_TICKS:
+        owners = [cell[0] if cell[1:] else "" for cell in cells]
+    counts = {model: len(list(own)) for model, own in itertools.groupby(owners)}
+    ends = np.cumsum(list(counts.values()))
+    if len(counts) > 1 and len(cells) > _MAX_TICKS / 2:
+        _set_ticks(axis, list(ends - (np.array(list(counts.values())) + 1) / 2), list(counts))
+    else:
+        _set_ticks(axis, list(range(len(cells))), [" / ".join(map(str, cell)) for cell in cells])
+    if len(cells) > len(counts) and len(counts) <= _MAX_TICKS:
         draw = axis.axes.axhline if axis is axis.axes.yaxis else axis.axes.axvline
-        for model in range(1, len(models)):
-            draw(model * len(layers) - 0.5, color="white", linewidth=0.6)
+        for end in ends[:-1]:
+            draw(end - 0.5, color="white", linewidth=0.6)
 
 
 def _set_ticks(axis: Axis, positions: list, names: list) -> None:

@@ -9,6 +9,7 @@ from cases import assert_close, triple
 
 from jdsim import DRSA, diagnose, plot
 from jdsim.selftest import reference
+from jdsim.stats import NoiseCeiling
 
 
 @pytest.fixture(autouse=True)
@@ -128,3 +129,56 @@ def test_a_score_against_the_training_step():
     result = scores(x_model=[1000, 10, 100], layer=layers(2))
     first, _ = plot.depth(result, along="x_model").lines
     assert_close(first.get_xydata(), np.c_[[10, 100, 1000], result.values[[1, 2, 0], 0]], 0)
+
+
+def test_a_null_too_small_to_hatch_by_gets_a_warning():
+    with pytest.warns(UserWarning, match="null has 5 pairs"):
+        plot.heatmap(scores(x=["a"], y=["b"]), null=scores(pair=range(5), x=["a"], y=["b"]))
+
+
+def test_depth_draws_the_noise_ceiling():
+    ax = plot.depth(
+        scores(layer=layers(3)), ceiling=NoiseCeiling(np.float32(0.5), np.float32(1.25))
+    )
+    assert (ax.patches[0].get_y(), ax.patches[0].get_height()) == (0.5, 0.75)
+    assert texts(ax.get_legend().get_texts()) == ["dCKA", "noise ceiling"]
+    assert ax.get_ylim()[1] > 1.25
+
+
+def test_a_calibration_is_drawn_with_its_zeros_hatched():
+    values = scores(x=["a", "b"], y=["c"]) * np.array([[1], [0]])
+    result = xarray.Dataset({"score": values + 1, "calibrated": values}, attrs={"measure": "DCKA"})
+    for ax in (plot.heatmap(result), *plot.side_by_side(result), *plot.comparison(result)):
+        assert_close(ax.images[0].get_array(), values, 0)
+        assert [patch.get_center().tolist() for patch in ax.patches] == [[0, 1]]
+        assert (ax.get_title(), ax.get_xlabel()[-17:]) == ("dCKA, calibrated", "shuffled examples")
+
+
+def test_a_comparison_hatches_only_where_chance_is_known():
+    values = scores(x=["m: 0", "n: 0", "n: 1"], y=["a"])
+    high = values + np.array([[0], [-0.1], [np.nan]])
+    result = xarray.Dataset(
+        {"DCKA": values, "DCKA_chance_high": high}, attrs={"measures": '{"DCKA": ""}'}
+    )
+    (ax,) = plot.comparison(result.assign_coords(model_of_x=("x", ["m", "n", "n"])))
+    assert [patch.get_center().tolist() for patch in ax.patches] == [[0, 0]]
+    assert [line.get_ydata()[0] for line in ax.lines] == [0.5]
+
+
+def test_models_are_ordered_by_their_tree():
+    names = ["cat", "oak", "$dog^$", "elm"]
+    table = [[1, 0.1, 0.8, 0], [0.1, 1, 0.2, 0.6], [0.8, 0.2, 1, 0.1], [0, 0.6, 0.1, 1]]
+    result = xarray.DataArray(table, {"x_model": names, "y_model": names}).to_dataset(
+        name="DCKA_models"
+    )
+    ax = plot.models(result)
+    ax.figure.canvas.draw()
+    order = texts(ax.get_yticklabels())
+    assert ["cat", "$dog^$", "oak", "elm"] in (order, order[::-1])
+    assert_close(ax.images[0].get_array(), result.DCKA_models.sel(x_model=order, y_model=order), 0)
+    # Average linkage joins each pair at 1 - its score, and the two pairs at 1 - their mean score.
+    assert_close(
+        sorted(max(line.get_xdata()) for line in ax.child_axes[0].lines), [0.2, 0.4, 0.9], 1e-12
+    )
+    with pytest.raises(ValueError, match="mapping of models"):
+        plot.models(xarray.Dataset())
