@@ -4,6 +4,7 @@ import contextlib
 import os
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from typer import Argument, Option
 
 import jdsim
 from jdsim import io
-from jdsim.commands import files, report
+from jdsim.commands import files, models, report
 from jdsim.commands.measure_flags import NAMES, build_measures
 from jdsim.stats.levels import check_level
 
@@ -35,12 +36,16 @@ _MODELS, _FILES = "Models, with --data", "Files, without --data"
 _MEASURES, _SWEEP = "Options of the measures", "Options of the sweep"
 _MODEL = "a timm or transformers model, by Hub name or folder"
 
-Data = Annotated[
-    Path | None, Option(help="A folder of images, or a text file of one example a line.")
-]
+_DATA = "A folder of images or sounds, or a text file of one example a line."
+_POOLS = "mean (the default), first, last, patches or none. Or rows of tokens, words or positions."
+
 Layers = Annotated[list[str] | None, Option(help="A layer's name or a pattern. May be repeated.")]
 Rows = Annotated[int | None, _flag(_MODELS, "Use this many examples, evenly spaced: 500.")]
-Pool = Annotated[str | None, _flag(_MODELS, "mean (the default), first, last or none.")]
+Pool = Annotated[str | None, _flag(_MODELS, _POOLS)]
+Grid = Annotated[
+    tuple[int, int] | None, _flag(_MODELS, "The cells down and across, for --pool positions.")
+]
+ImageSize = Annotated[int | None, _flag(_MODELS, "The images' side, in place of a model's own.")]
 Axes = Annotated[str | None, _flag(_MODELS, "The layers' axes, as BCHW, if they cannot be told.")]
 Standardize = Annotated[bool | None, _flag(_MODELS, "Standardise features: by default for text.")]
 BatchSize = Annotated[int | None, _flag(_MODELS, "Examples in memory at a time: 32.")]
@@ -62,11 +67,15 @@ def main() -> None:
 
 @app.command()
 def compare(
-    a: Annotated[str, Argument(help=f"A file or folder of activations or, with --data, {_MODEL}.")],
-    b: Annotated[
-        str | None, Argument(help="A second one. Without it, A is compared with itself.")
-    ] = None,
-    data: Data = None,
+    sources: Annotated[
+        list[str],
+        Argument(
+            metavar="A [B] [MORE]...",
+            help=f"Each is a file or folder of activations or, with --data, {_MODEL}. Without B, "
+            "A is compared with itself. Of more than two models, every pair is compared.",
+        ),
+    ],
+    data: Annotated[Path | None, Option(help=_DATA)] = None,
     layers: Layers = None,
     layers_y: Annotated[
         list[str] | None, Option(help="The same for B, which otherwise uses --layers.")
@@ -74,10 +83,31 @@ def compare(
     measure: Annotated[list[str] | None, Option(help=f"{NAMES} May be repeated.")] = None,
     out: Annotated[Path | None, Option(help="Write the scores as .csv or .nc.")] = None,
     plot: Annotated[Path | None, Option(help="Draw them as .png, .pdf or .svg.")] = None,
+    inputs: Annotated[
+        list[str] | None,
+        Option(
+            help="A confounder: one array, or for files one for each name in A. Models have it "
+            "beside their baselines. FILE:NAME picks an array. May be repeated.",
+        ),
+    ] = None,
+    inputs_y: Annotated[list[str] | None, Option(help="The same for B, if it has its own.")] = None,
+    header: Annotated[
+        bool | None,
+        Option(help="Whether a table's first row names its columns, if that cannot be told."),
+    ] = None,
+    match: Annotated[
+        str | None, Option(help="Compare only the layers of one name ('layer') or at one 'depth'.")
+    ] = None,
+    resamples: Annotated[
+        int | None, Option(help="Add intervals, from this many half-samples.")
+    ] = None,
+    level: Annotated[float, Option(help="That of the intervals and of --permutations.")] = 0.95,
     seed: Seed = 0,
     progress: Progress = True,
     rows: Rows = None,
     pool: Pool = None,
+    grid: Grid = None,
+    image_size: ImageSize = None,
     axes: Axes = None,
     standardize: Standardize = None,
     batch_size: BatchSize = None,
@@ -86,26 +116,13 @@ def compare(
     null: Annotated[
         int | None, _flag(_MODELS, "Add p-values, from this many more pairs.", metavar="PAIRS")
     ] = None,
-    inputs: Annotated[
-        list[str] | None,
-        _flag(
-            _FILES,
-            "A confounder: one array, or one for each name in A. FILE:NAME picks an array. "
-            "May be repeated.",
-        ),
-    ] = None,
-    inputs_y: Annotated[
-        list[str] | None, _flag(_FILES, "The same for B, if it has its own.")
-    ] = None,
-    match: Annotated[
-        str | None,
-        _flag(_FILES, "Compare only the layers of one name ('layer') or at one 'depth'."),
-    ] = None,
+    align: Annotated[
+        bool, _flag(_FILES, "Keep the rows whose labels all files have, in A's order.")
+    ] = False,
     mesh: Annotated[bool, _flag(_FILES, "Use all devices, not one.")] = False,
-    resamples: Annotated[
-        int | None, _flag(_FILES, "Add intervals, from this many half-samples.")
+    permutations: Annotated[
+        int | None, _flag(_FILES, "Add calibrated scores and p-values, from this many shuffles.")
     ] = None,
-    level: Annotated[float, _flag(_FILES, "How often the intervals should cover: 0.95.")] = 0.95,
     diagnostics: Annotated[bool, _flag(_FILES, "Show how the regression fits each layer.")] = False,
     diagnostics_out: Annotated[
         Path | None, _flag(_FILES, "Also write that as .csv or .nc.")
@@ -146,8 +163,9 @@ def compare(
     options |= _given(correlation=correlation, variance=variance, weighted=weighted)
     of_models = _given(rows=rows, pool=pool, axes=axes, standardize=standardize, device=device)
     of_models |= _given(batch_size=batch_size, networks=networks, null=null)
-    of_files = _given(inputs=inputs, inputs_y=inputs_y, match=match, resamples=resamples)
-    of_files |= _given(mesh=mesh or None, diagnostics=diagnostics or diagnostics_out)
+    of_models |= _given(grid=grid, image_size=image_size)
+    of_files = _given(mesh=mesh or None, diagnostics=diagnostics or diagnostics_out)
+    of_files |= _given(permutations=permutations, align=align or None)
     settings: dict[str, Any] = {"memory": memory, "store": store, "progress": progress}
     settings |= _given(precision=precision)
     with _plain_messages():
@@ -162,15 +180,24 @@ def compare(
             io.check_output(plot, io.PICTURE_FORMATS)
 
         if data:
-            settings |= {"layers": layers, "layers_y": layers_y or layers, "seed": seed}
+            settings |= of_models | {"seed": seed, "resamples": resamples, "level": level}
+            settings |= {"layers": layers, "layers_y": layers_y, "match": match}
+            settings["inputs"] = files.read_confounders(inputs, header)
+            settings["inputs_y"] = files.read_confounders(inputs_y, header)
             if measure or options:
                 options |= _given(directions=directions)
                 settings["measures"] = build_measures(measure or ["cka", "dcka"], options)
             else:
                 settings["directions"] = directions
-            report.comparison(jdsim.compare(a, b or a, data, **of_models, **settings), out, plot)
+            models.compare(sources, data, settings, out, plot)
             return
 
+        if sources[2:]:
+            raise ValueError(
+                "more than two are for models, with --data. Put the files of many models in one "
+                "folder, and name that."
+            )
+        a, b = sources[0], sources[1] if sources[1:] else None
         measures = build_measures(measure or ["dcka"], options | _given(directions=directions))
         is_deconfounded = any(one.deconfounded for one in measures.values())
         if is_deconfounded and not inputs:
@@ -181,34 +208,45 @@ def compare(
             raise ValueError(
                 "--diagnostics checks a regression, which only dcka and its like have."
             )
-        xs = files.load(a, layers)
-        ys = files.load(b or a, layers_y or layers) if b or layers_y else None
-        settings |= {"match": match, "inputs": files.load_confounders(inputs)}
-        settings["inputs_y"] = files.load_confounders(inputs_y)
+        of_sweep = _given(match=match, resamples=resamples, mesh=mesh or None, store=store)
+        if permutations is not None and (of_sweep := of_sweep | _given(precision=precision)):
+            raise ValueError(f"--{min(of_sweep)} does not go with --permutations. Run them apart.")
+        xs = files.load(a, layers, header)
+        ys = files.load(b or a, layers_y or layers, header) if b or layers_y else None
+        own, theirs = (files.load_confounders(one, header) for one in (inputs, inputs_y))
+        if align:
+            xs, ys, own, theirs = jdsim.align(xs, ys, own, theirs)
+        settings |= {"match": match, "inputs": own, "inputs_y": theirs}
         if mesh:
             settings["mesh"] = jax.sharding.Mesh(np.array(jax.devices()), ("devices",))
         if resamples is not None:
             settings |= {"resamples": resamples, "key": jax.random.key(seed)}
         # Diagnosing comes first, as it may refuse rows that the sweep would take.
         found = files.diagnose_all(xs, ys, measures, settings) if "diagnostics" in of_files else []
-        results = {
-            one: jdsim.sweep(xs, ys, measure=one, **settings).rename(title)
-            for title, one in measures.items()
-        }
-        report.sweeps(results, level, out, plot)
+        if permutations is None:
+            results = {
+                one: jdsim.sweep(xs, ys, measure=one, **settings).rename(title)
+                for title, one in measures.items()
+            }
+            report.sweeps(results, level, out, plot)
+        else:
+            shuffling = {name: settings[name] for name in ("inputs", "inputs_y")}
+            shuffling |= {"key": jax.random.key(seed), "permutations": permutations, "level": level}
+            calibrate = partial(jdsim.stats.calibrate, xs, ys or xs, **shuffling)
+            report.calibrations({t: calibrate(measure=m) for t, m in measures.items()}, out, plot)
         report.diagnoses(found, diagnostics_out)
 
 
 @app.command()
 def capture(
     model: Annotated[str, Argument(help=f"{_MODEL[0].upper()}{_MODEL[1:]}.")],
-    data: Annotated[Path, Option(help="A folder of images, or a text file of one example a line.")],
+    data: Annotated[Path, Option(help=_DATA)],
     out: Annotated[Path, Option(help="A folder for the layers, which compare reads.")],
     layers: Layers = None,
     rows: Rows = None,
-    pool: Annotated[
-        str, _flag(_MODELS, "mean (the default), first, last, tokens or none.")
-    ] = "mean",
+    pool: Pool = None,
+    grid: Grid = None,
+    image_size: ImageSize = None,
     axes: Axes = None,
     standardize: Standardize = None,
     batch_size: BatchSize = None,
@@ -219,7 +257,9 @@ def capture(
     from jdsim.hub.subject import capture_published
 
     with _plain_messages():
-        options = _given(rows=rows, batch_size=batch_size, pool=pool)
+        options = _given(
+            rows=rows, batch_size=batch_size, pool=pool, grid=grid, image_size=image_size
+        )
         options |= {"layers": layers, "axes": axes, "standardize": standardize, "device": device}
         report.shapes(capture_published(model, data, out, progress=progress, **options))
 

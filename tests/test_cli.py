@@ -226,3 +226,34 @@ def test_precision():
         assert scores["DCKA"].attrs["precision"] == "fast"
         assert_close(scores["DCKA"].squeeze(), list(WANTED.values()), 1e-3)
     assert "Choose from 'exact', 'fast'" in compare("a.npz --measure cka --precision x").output
+
+
+def test_permutations_add_calibrated_scores():
+    np.savez("ys.npz", same=X, shuffled=X[::-1])
+    result = compare("a.npz ys.npz --measure cka --permutations 19 --out s.csv --plot s.svg")
+    rows = {(row["x"], row["y"]): row for row in read_csv("s.csv")}
+    same, unrelated = rows["block10", "same"], rows["block10", "shuffled"]
+    assert_close([float(same[f"CKA_{name}"]) for name in ("calibrated", "pvalue")], [1, 0.05], 1e-5)
+    assert_close(float(unrelated["CKA"]), reference.cka(X, X[::-1]), 1e-5)
+    assert "the best CKA is 1.0000: calibrated 1.0000, p = 0.0500" in result.stdout
+    assert_refused("a.npz --measure cka --permutations 19 --match layer", "--match")
+
+
+def write_table(path, header, rows):
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([header, *rows])
+
+
+def test_align_keeps_the_rows_that_both_tables_have():
+    for path, x, rows in (("x.csv", X, range(1, len(X))), ("y.csv", Y, range(len(X) - 2, -1, -1))):
+        write_table(path, ["id", "a", "b"], ([f"n{row}", *x[row, :2]] for row in rows))
+    assert_refused("x.csv y.csv --measure cka", "align")
+    assert compare("x.csv y.csv --measure cka --align --out s.csv").exit_code == 0
+    assert_close(float(read_csv("s.csv")[0]["CKA"]), reference.cka(X[1:-1, :2], Y[1:-1, :2]), 1e-5)
+
+
+def test_a_header_of_numbers():
+    write_table("x.csv", [101, 205, 317], X[:, :3])
+    assert_refused("x.csv b.npy --measure cka", "--header")
+    assert compare("x.csv b.npy --measure cka --header --out s.csv").exit_code == 0
+    assert_close(float(read_csv("s.csv")[0]["CKA"]), reference.cka(X[:, :3], X**2), 1e-5)

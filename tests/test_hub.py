@@ -1,9 +1,13 @@
 """From model folders and a folder or file of examples to scores, on tiny made-up models."""
 
+import itertools
 import json
+import re
+import shutil
 
 import jax
 import numpy as np
+import pandas
 import pytest
 import tokenizers
 import xarray
@@ -13,9 +17,9 @@ from typer.testing import CliRunner
 
 import jdsim
 from jdsim import io, models
-from jdsim.capturing.baseline import copy_key
+from jdsim.capturing.copy_layers import copy_key
 from jdsim.cli import app
-from jdsim.hub import examples, subject
+from jdsim.hub import examples
 from jdsim.selftest import reference
 
 torch = pytest.importorskip("torch")
@@ -67,31 +71,52 @@ def by_hand(model):
     return (np.float64(states) - np.mean(states, 0)) / np.std(states, 0)
 
 
+def work_in(store):
+    files = (path for path in store.rglob("*") if "sweeps" not in path.parts and path.is_file())
+    return {path: path.stat().st_mtime_ns for path in files if path.parent != store}
+
+
 @pytest.mark.slow
-def test_text_against_a_reference_and_resuming(site, tmp_path, monkeypatch):
-    options = {"networks": 3, "batch_size": 8, "store": tmp_path, "null": 19}
+def test_text_against_a_reference_and_resuming(site, tmp_path):
+    options = {"networks": 3, "batch_size": 8, "store": tmp_path}
     result = jdsim.compare(site / "a", site / "b", site / "lines.txt", **options)
-    real, copies = [], []
-    for name, key in zip("ab", jax.random.split(jax.random.key(0)), strict=True):
-        model = transformers.AutoModel.from_pretrained(site / name)
-        real.append(reference.gram(by_hand(model)))
-        made = (models.untrained(model, copy_key(key, i)) for i in range(3))
-        copies.append([reference.gram(by_hand(copy)) for copy in made])
+    a, b = (transformers.AutoModel.from_pretrained(site / name) for name in "ab")
+    real = [reference.gram(by_hand(model)) for model in (a, b)]
+    key = jax.random.split(jax.random.key(0))[0]
+    copies = [reference.gram(by_hand(models.untrained(a, copy_key(key, i)))) for i in range(3)]
 
     def dcka(*grams):
         return reference.dcka(*grams, kernel="precomputed")
 
-    (xs, ys), cell = copies, result.sel(x="layers.0", y="layers.0")
-    chance = [dcka(x, y, sum(xs) - x, sum(ys) - y) for x in xs for y in ys]
-    assert_close(cell.DCKA, dcka(*real, sum(xs), sum(ys)), 1e-4)
+    cell = result.sel(x="layers.0", y="layers.0")
+    chance = [dcka(*three) for three in itertools.permutations(copies)]
+    assert_close(cell.DCKA, dcka(*real, sum(copies)), 1e-4)
     assert_close([cell.DCKA_chance_low, cell.DCKA_chance_high], [min(chance), max(chance)], 1e-4)
     assert_close(cell.CKA, reference.cka(*real, kernel="precomputed"), 1e-4)
-    assert (result.DCKA_above_chance == (result.DCKA_chance_high < result.DCKA)).all()
-    assert 0.05 <= cell.DCKA_pvalue <= cell.DCKA_adjusted_pvalue <= 1
     assert (result.n, result.standardize, result.timm_version) == (20, 1, timm.__version__)
 
-    monkeypatch.delattr(subject.Subject, "capture")
+    before = work_in(tmp_path)
     assert jdsim.compare(site / "a", site / "b", site / "lines.txt", **options).identical(result)
+    assert work_in(tmp_path) == before
+
+
+@pytest.mark.slow
+def test_many_models_from_the_command_line(site, tmp_path, monkeypatch):
+    shutil.copytree(site / "a", tmp_path / "c")
+    np.save(tmp_path / "lengths.npy", [len(line) for line in LINES])
+    line = f"compare a b {tmp_path}/c --data lines.txt --networks 3 --measure cka --pool words"
+    line += f" --inputs {tmp_path}/lengths.npy --out {tmp_path}/s.csv --plot {tmp_path}/s.svg"
+    result = run(site, monkeypatch, line)
+    assert result.exit_code == 0, result.stderr
+    assert re.search(r"1 a +1.00 +0.\d\d +1.00", result.stdout)
+    cells = pandas.read_csv(tmp_path / "s.csv").set_index(["x", "y"])
+    assert len(cells) == 6 * 6
+    assert_close(
+        cells.loc["a: layers.1", f"{tmp_path}/c: layers.1"][["CKA", "CKA_models"]].astype(float),
+        [1, 1],
+        1e-5,
+    )
+    assert "between models" in (tmp_path / "s.svg").read_text()
 
 
 def run(site, monkeypatch, line):
@@ -105,6 +130,8 @@ def test_images_from_the_command_line(site, tmp_path, monkeypatch):
     result = run(site, monkeypatch, f"compare resnet vit --data photos --networks 2 {outputs}")
     assert result.exit_code == 0, result.stderr
     assert "notes.txt" in result.stderr
+    # As in the picture, A goes down and B across.
+    assert re.search(r"DCKA +\S+\.0 +…\.1 *\n.*\n +layer1\.0", result.stdout)
     scores = xarray.load_dataset(tmp_path / "s.nc")
     assert (scores.DCKA.directions, scores.x_model, scores.sizes) == (5, "resnet", {"x": 4, "y": 2})
     assert all(f"<!-- {name} -->" in (tmp_path / "s.svg").read_text() for name in ("resnet", "vit"))
@@ -126,7 +153,10 @@ def test_images_from_the_command_line(site, tmp_path, monkeypatch):
         ("resnet a --data photos", "a takes text, but the data is images"),
         ("a b --data nowhere", "does not exist"),
         ("a b --data lines.txt --null 5", "takes 19 pairs"),
-        ("a b --data lines.txt --inputs z.npy", "--inputs is for files"),
+        ("a b --data lines.txt --permutations 99", "--permutations is for files"),
+        ("a b a --data lines.txt", "a is named twice"),
+        ("a b vit --data lines.txt --layers-y x", "--layers-y is for the second of two"),
+        ("a b vit", "more than two are for models"),
         ("a b --rows 5", "--rows is for models"),
         ("a b --data lines.txt --layers layer.0", "nearest names"),
         ("a b --data photos/class0/0.PNG", "not UTF-8 text"),

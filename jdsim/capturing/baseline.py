@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from tqdm.auto import trange
 
-from jdsim.capturing.copy_layers import Copies, Randomize
+from jdsim.capturing.copy_layers import Copies, Randomize, copy_key
 from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import (
     DEFAULT_MAX_BYTES,
@@ -36,9 +36,8 @@ from jdsim.linalg.decompose import ridged_root
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.normalize import unit_centered
 from jdsim.storage.layer_folder import check_writable, write_layers
+from jdsim.storage.sources import Source, stand_in, to_disk
 
-# A null numbers its networks from 0, so it never reaches this branch of the key.
-_KEY_BRANCH = np.uint32(2**32 - 1)
 # Factoring one mean Gram holds this many n×n arrays.
 _WORKING_ARRAYS = 4
 
@@ -104,23 +103,51 @@ def baseline(
                     "Leave it out of layers."
                 )
             for name, mean in means.items():
-                mean.add(index, layers.pop(name), name)
+                mean.add(layers.pop(name), name)
         factors = OrderedDict((name, mean.factor()) for name, mean in means.items())
         _warn_useless(factors)
         result = factors if out is None else write_layers(Path(out), [factors])
     return (outputs, result) if capture_options.get("return_output") else result
 
 
-def copy_key(key: PRNGKeyArray, index: int) -> PRNGKeyArray:
-    return jax.random.fold_in(jax.random.fold_in(key, _KEY_BRANCH), index)
-
-
 def mean_gram_factor(copies: Sequence[Checked], name: str) -> Float[np.ndarray, "n columns"]:
     """The baseline of one layer, from that layer in each copy."""
     mean = _MeanGram(copies[0], len(copies), None)
-    for index, layer in enumerate(copies):
-        mean.add(index, layer, name)
+    for layer in copies:
+        mean.add(layer, name)
     return mean.factor()
+
+
+class Baselines:
+    """The baselines of any subset of some copies. Each copy's Gram is formed only once."""
+
+    def __init__(self, copies: Sequence[Mapping[str, Checked]], scratch: Path) -> None:
+        self.copies, self._scratch = copies, scratch
+        self._grams: dict[tuple[int, str], Callable[[], ColumnSum]] = {}
+
+    def without(self, *left_out: int) -> dict[str, Source]:
+        """A layer's baseline is made when a sweep reads it, so that only one is in memory."""
+        kept = [index for index in range(len(self.copies)) if index not in left_out]
+        return {
+            name: Source(
+                f"the baseline of {name}",
+                partial(self._factor, kept, name),
+                stand_in(_shape(layer, len(kept)), working_dtype(layer)),
+            )
+            for name, layer in self.copies[0].items()
+        }
+
+    def _factor(self, kept: list[int], name: str) -> Float[np.ndarray, "n columns"]:
+        mean = _MeanGram(self.copies[0][name], len(kept), None)
+        for index in kept:
+            mean.add(self._gram(index, name) if mean.is_square else self.copies[index][name], name)
+        return mean.factor()
+
+    def _gram(self, index: int, name: str) -> ColumnSum:
+        if (index, name) not in self._grams:
+            gram = sum_columns(LinearFeatures(), self.copies[index][name], name)
+            self._grams[index, name] = to_disk(jax.device_get(gram), self._scratch)
+        return self._grams[index, name]()
 
 
 @contextlib.contextmanager
@@ -138,24 +165,30 @@ class _MeanGram:
     """One layer's mean Gram so far: the copies' features side by side, or the n×n sum itself."""
 
     def __init__(self, like: Checked, networks: int, file: Path | None) -> None:
-        self._networks, self._is_square = networks, networks * width(like) > len(like)
-        shape, dtype = (len(like), min(len(like), networks * width(like))), working_dtype(like)
+        self.is_square = networks * width(like) > len(like)
+        self._networks, self._added = networks, 0
+        shape, dtype = _shape(like, networks), working_dtype(like)
         self._values = np.memmap(file, dtype, "w+", shape=shape) if file else np.zeros(shape, dtype)
 
-    def add(self, index: int, layer: Checked, name: str) -> None:
-        if self._is_square:
-            gram = sum_columns(LinearFeatures(), layer, name)
-            self._values += np.asarray(_share_of_gram(gram, self._networks))
+    def add(self, layer: Checked | ColumnSum, name: str) -> None:
+        kind = LinearFeatures()
+        if isinstance(layer, ColumnSum):
+            self._values += np.asarray(_share_of_gram(layer, self._networks))
+        elif self.is_square:
+            self.add(sum_columns(kind, layer, name), name)
         else:
-            columns = slice(index * width(layer), (index + 1) * width(layer))
-            self._values[:, columns] = _share_of_factor(
-                LinearFeatures().for_device(layer, name), self._networks
-            )
+            share = _share_of_factor(kind.for_device(layer, name), self._networks)
+            self._values[:, self._added : self._added + width(layer)] = share
+            self._added += width(layer)
 
     def factor(self) -> Float[np.ndarray, "n columns"]:
-        if self._is_square:
+        if self.is_square:
             self._values[...] = _root(self._values)
         return self._values
+
+
+def _shape(layer: Checked, networks: int) -> tuple[int, int]:
+    return len(layer), min(len(layer), networks * width(layer))
 
 
 def _empty_means(
@@ -177,7 +210,7 @@ def _share_of_factor(layer: Checked, networks: int) -> Float[Array, "n p"]:
     return jnp.where(finite, unit / networks**0.5, jnp.nan)
 
 
-@partial(jax.jit, static_argnums=1)
+@jax.jit
 def _share_of_gram(gram: ColumnSum, networks: int) -> Float[Array, "n n"]:
     share = divide_or_zero(gram.matrix, networks * jnp.trace(gram.matrix))
     return jnp.where(gram.finite, share, jnp.nan)

@@ -2,18 +2,37 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from jdsim.capturing.batches import Batch, batches, is_stream
-from jdsim.capturing.capture import capture
+from jdsim.capturing.batches import Batch, is_stream
+from jdsim.capturing.capture import Capturer
 from jdsim.capturing.libraries import is_a, is_torch
 from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import as_array
 from jdsim.storage.sources import digest
 
 Randomize = Callable[[Any, PRNGKeyArray], Any]
+
+# A null numbers its networks from 0, so it never reaches this branch of the key.
+_BASELINE_BRANCH = np.uint32(2**32 - 1)
+
+
+def copy_key(key: PRNGKeyArray, index: int) -> PRNGKeyArray:
+    """The key of one copy of a baseline."""
+    return jax.random.fold_in(jax.random.fold_in(key, _BASELINE_BRANCH), index)
+
+
+def with_example(randomize: Randomize, model: Any, run: Capturer) -> Randomize:
+    """A Linen model reveals its initialisers only in a call, so `untrained` gets a batch too."""
+    if randomize is not untrained or not is_a(model, "flax.linen"):
+        return randomize
+    example = next(run.batches(model), Batch((), {}, None))
+    return lambda model, key: untrained(model, key, *example.args, **example.kwargs)
 
 
 class Copies:
@@ -30,17 +49,14 @@ class Copies:
             )
         self.model, self.options = model, dict(options)
         self.args = (_SameEachTime(args[0]),) if is_stream(args) else args
-        self._randomize = randomize
-        if randomize is untrained and is_a(model, "flax.linen"):
-            given = Batch(args, dict(options.get("model_kwargs") or {}), None)
-            example = next(
-                batches(model, given, options.get("batch_size"), options.get("batch_args"))[0],
-                given,
-            )
-            self._randomize = lambda m, key: untrained(m, key, *example.args, **example.kwargs)
+        self._run = Capturer(*self.args, **options)
+        self._randomize = with_example(randomize, model, self._run)
 
-    def capture(self, key: PRNGKeyArray, **options: Any) -> Any:
-        return capture(self._randomize(self.model, key), *self.args, **self.options | options)
+    def run_in_batches(self, batch_size: int) -> None:
+        self._run = Capturer(*self.args, **self.options | {"batch_size": batch_size})
+
+    def capture(self, key: PRNGKeyArray, out: Path | None = None) -> Any:
+        return self._run(self._randomize(self.model, key), out)
 
 
 class _SameEachTime:

@@ -14,9 +14,9 @@ from rich.console import Console
 from rich.table import Table
 
 from jdsim import io
-from jdsim.commands.files import Diagnosed, warn_ruled
+from jdsim.commands.files import Diagnosed
 from jdsim.core.measure import Measure
-from jdsim.stats.diagnostics import LARGE_TOP_SHARE, Diagnosis
+from jdsim.stats.diagnostics import Diagnosis
 from jdsim.stats.intervals import sweep_intervals
 from jdsim.storage.atomic import replacing
 
@@ -34,26 +34,72 @@ def sweeps(
         save_picture(list(results.values()), plot, level)
 
 
-def comparison(result: xarray.Dataset, out: Path | None, plot: Path | None) -> None:
-    """What `jdsim.compare` returns. CSV has no place for its choices, so they go beside it."""
-    console = _console()
-    for title in json.loads(result.attrs["measures"]):
-        # Models often have more blocks than a terminal has columns, so the longer side goes down.
-        dims = sorted("xy", key=lambda dim: -result.sizes[dim])
-        scores, marks = (result[name].transpose(*dims) for name in (title, f"{title}_above_chance"))
-        console.print(_matrix(scores, digits=2, marks=marks.values))
-    console.print(f"* above every pair of untrained networks, on {result.attrs['n']} examples")
-    for side in "xy":
-        ruled = result[side][result[f"{side}_top_share"] > LARGE_TOP_SHARE].values
-        warn_ruled([f"{result.attrs[f'{side}_model']} {layer}" for layer in ruled])
+def calibrations(results: dict[str, xarray.Dataset], out: Path | None, plot: Path | None) -> None:
+    """What `jdsim.stats.calibrate` returns for each measure, by its title."""
+    table = [
+        one[name].rename(f"{title}_{name}".removesuffix("_score")).assign_attrs(one.attrs)
+        for title, one in results.items()
+        for name in ("score", "threshold", "calibrated", "pvalue", "adjusted_pvalue")
+    ]
+    _console().print(_cells(table))
+    for title, one in results.items():
+        _console().print(
+            f"the best {title} is {one['summary']:.4f}: "
+            f"calibrated {one['summary_calibrated']:.4f}, p = {one['summary_pvalue']:.4f}"
+        )
     if out:
-        io.save(result, out)
-        if out.suffix.lower() == ".csv":
-            with replacing(out.with_name(f"{out.name}.json")) as path:
-                path.write_text(json.dumps(result.attrs, indent=1), encoding="utf-8")
+        io.save(xarray.Dataset({column.name: column for column in table}), out)
     if plot:
         with _drawing(plot) as pictures:
-            pictures.comparison(result)
+            pictures.side_by_side({f"{title}, calibrated": one for title, one in results.items()})
+
+
+def comparison(result: xarray.Dataset, out: Path | None, plot: Path | None) -> None:
+    """What `jdsim.compare` returns. CSV has no place for its choices, so they go beside it."""
+    console, is_many = _console(), "x_model" in result.dims
+    for title in json.loads(result.attrs["measures"]):
+        if is_many:
+            console.print(_between_models(result[f"{title}_models"]))
+        elif "layer" in result.dims or f"{title}_low" in result:
+            suffixes = "", "_low", "_high", "_chance_high", "_calibrated"
+            names = (title + suffix for suffix in suffixes)
+            console.print(_cells([result[name].rename(name) for name in names if name in result]))
+        else:
+            marks = np.where(result[f"{title}_above_chance"], "*", "")
+            marks[result[f"{title}_chance_high"].isnull() & result[title].notnull()] = "?"
+            console.print(_matrix(_with_short_columns(result[title]), digits=2, marks=marks))
+    if is_many:
+        console.print("the mean of each layer's best score in the other model, where 0 is chance")
+    elif "layer" not in result.dims and not result.attrs["resamples"]:
+        console.print("* above every pair of untrained networks, ? those gave no score")
+    console.print(f"on {result.attrs['n']} examples")
+    if out and out.suffix.lower() == ".csv":
+        # Each row, which is two layers, also gets the score of their two models.
+        owners = {f"{s}_model": result[f"model_of_{s}"] for s in "xy" if f"model_of_{s}" in result}
+        io.save(result.sel(owners).drop_vars(owners), out)
+        with replacing(out.with_name(f"{out.name}.json")) as path:
+            path.write_text(json.dumps(result.attrs, indent=1), encoding="utf-8")
+    elif out:
+        io.save(result, out)
+    if plot:
+        with _drawing(plot) as pictures:
+            (pictures.models if is_many else pictures.comparison)(result)
+
+
+def _with_short_columns(scores: xarray.DataArray) -> xarray.DataArray:
+    """Without the path that all columns share, a model's blocks fit across a terminal."""
+    names = scores["y"].values.tolist()
+    parts = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    shared = ".".join(one[0] for one in itertools.takewhile(lambda one: len(set(one)) == 1, parts))
+    short = [f"…{name.removeprefix(shared)}" for name in names[1:]]
+    return scores.assign_coords(y=[names[0], *short]) if shared else scores
+
+
+def _between_models(scores: xarray.DataArray) -> Table:
+    """Models have long names, so the columns go by the numbers of the rows."""
+    numbers = range(1, len(scores) + 1)
+    rows = list(map("{} {}".format, numbers, scores["x_model"].values))
+    return _matrix(scores.assign_coords(x_model=rows, y_model=numbers), digits=2)
 
 
 def diagnoses(found: list[Diagnosed], out: Path | None) -> None:
@@ -158,7 +204,7 @@ def _printable(name: object) -> str:
 
 def _matrix(scores: xarray.DataArray, digits: int = 4, marks: np.ndarray | None = None) -> Table:
     down, across = (scores[dim].values for dim in scores.dims)
-    stars = np.where(np.zeros(scores.shape) if marks is None else marks, "*", "")
+    stars = np.full(scores.shape, "") if marks is None else marks
     table = _table(scores.name, *across)
     for name, row, own in zip(down, scores.values, stars, strict=True):
         table.add_row(_printable(name), *map(f"{{:.{digits}f}}{{}}".format, row, own))

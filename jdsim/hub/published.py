@@ -54,12 +54,6 @@ class Published:
     def preprocessing(self) -> str:
         return " ".join(self.feed.description.split())
 
-    def encode(self, size: int) -> Iterable:
-        """The batches in the examples' own order, for `Batches`."""
-        if self.feed.order is None:
-            return self.feed.batches(size)
-        return [one for _, one in sorted(zip(self.feed.order, self.feed.batches(1), strict=True))]
-
     def checksum(self) -> str:
         hasher = hashlib.sha256(str(self.model).encode())
         for tensor in self.model.state_dict().values():
@@ -82,10 +76,6 @@ class Published:
         )
 
 
-def Batches(encode: Any, rows: int, size: int) -> Remembered:
-    return Remembered(partial(encode, size))
-
-
 def _zeros_for_padding(layer: torch.Tensor, mask: Any = None, *, length: int | None) -> Any:
     """Also brings a layer of tokens to the `length` that all batches share."""
     if mask is None or layer.ndim != 3 or layer.shape[:2] != mask.shape:
@@ -106,9 +96,7 @@ def load(
     layers: str | Iterable[str] | None = None,
     pool: str = "mean",
     image_size: int | None = None,
-    pad_alike: bool = False,
 ) -> Published:
-    pool = "none" if pad_alike else pool
     if image_size is not None:
         check_count("image_size", image_size)
     if examples.kind != "images" and (image_size or pool == "positions"):

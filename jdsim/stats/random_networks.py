@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
-from flax import nnx
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import trange
 
 from jdsim.capturing.batches import is_stream
 from jdsim.capturing.capture import capture
 from jdsim.capturing.copy_layers import Copies, Randomize
+from jdsim.capturing.libraries import is_a
 from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import Data, check_count, describe_bytes
 from jdsim.core.checks import check_measure
@@ -25,7 +25,6 @@ from jdsim.core.measure import Measure
 from jdsim.linalg.devices import current_device
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.loading import MAX_CHUNK_BYTES
-from jdsim.sweeps.sweep import sweep
 
 if TYPE_CHECKING:
     import xarray
@@ -36,6 +35,7 @@ _CAPTURE_OPTIONS = {
     "layers",
     "pool",
     "pool_mask",
+    "grid",
     "axes",
     "standardize",
     "model_kwargs",
@@ -98,7 +98,7 @@ def random_network_scores(
     >>> dict(null.sizes)
     {'pair': 19, 'layer': 2}
     """
-    import xarray
+    from jdsim.stats.chance import Network, pair_tables
 
     key = as_key(key)
     check_measure(measure)
@@ -115,30 +115,22 @@ def random_network_scores(
     confounder = _confounder(measure, inputs)
     confounder_y = confounder if inputs_y is None else _confounder(measure, inputs_y)
     budget = parse_memory(memory, [current_device()])
-    copies = Copies(model, args, randomize, options)
+    copies = Copies(model, args, randomize, options | {"progress": False})
     if model_y is None:
         xs = ys = _captures(copies, key, range(2 * pairs), budget)
     else:
-        own = options | dict(options_y or {})
+        own = options | dict(options_y or {}) | {"progress": False}
         copies_y = Copies(model_y, args if args_y is None else args_y, randomize, own)
         xs = _captures(copies, key, range(0, 2 * pairs, 2), budget)
         ys = _captures(copies_y, key, range(1, 2 * pairs, 2), budget)
 
-    def score(x: Layers, y: Layers) -> xarray.DataArray:
-        return sweep(
-            x,
-            y,
-            inputs=confounder(x),
-            inputs_y=confounder_y(y),
-            measure=measure,
-            match="layer" if model_y is None else None,
-            memory=budget,
-            progress=False,
-        )
+    def pair() -> tuple[Network, Network]:
+        x, y = next(xs), next(ys)
+        return Network(x, confounder(x)), Network(y, confounder_y(y))
 
     bar = trange(pairs, desc="random pairs", disable=None if progress else True, leave=False)
-    scores = [score(next(xs), next(ys)) for _ in bar]
-    return xarray.concat(scores, "pair").assign_coords(pair=np.arange(pairs))
+    scoring = {"measure": measure, "memory": budget, "progress": False}
+    return pair_tables((pair() for _ in bar), match="layer" if model_y is None else None, **scoring)
 
 
 def _confounder(measure: Measure, inputs: Data) -> Callable[[Layers], Data]:
@@ -160,14 +152,13 @@ def _confounder(measure: Measure, inputs: Data) -> Callable[[Layers], Data]:
 
 def _captures(copies: Copies, key: PRNGKeyArray, numbers: range, budget: float) -> Iterator[Layers]:
     """The layers of each numbered random network in turn."""
-    chunk, options = 1, dict[str, int]()
-    if isinstance(copies.model, nnx.Module) and not is_stream(copies.args):
-        chunk, options = _fit_to_budget(copies, budget)
+    chunk = 1
+    if is_a(copies.model, "flax.nnx") and not is_stream(copies.args):
+        chunk = _fit_to_budget(copies, budget)
     chunk = min(chunk, len(numbers))
 
     def run(number: Any) -> Layers:
-        own_key = jax.random.fold_in(key, number)
-        return OrderedDict(copies.capture(own_key, progress=False, **options))
+        return OrderedDict(copies.capture(jax.random.fold_in(key, number)))
 
     if chunk < 2:
         yield from map(run, numbers)
@@ -178,8 +169,8 @@ def _captures(copies: Copies, key: PRNGKeyArray, numbers: range, budget: float) 
         yield from (jax.tree.map(itemgetter(i), stack) for i in range(chunk))
 
 
-def _fit_to_budget(copies: Copies, budget: float) -> tuple[int, dict[str, int]]:
-    """How many NNX networks may run at once, and a batch size if one must not see all rows."""
+def _fit_to_budget(copies: Copies, budget: float) -> int:
+    """How many NNX networks may run at once. One that must not see all rows runs in batches."""
     keywords = copies.options.get("model_kwargs")
     everything = jax.eval_shape(
         lambda: capture(copies.model, *copies.args, model_kwargs=keywords, progress=False)
@@ -193,9 +184,9 @@ def _fit_to_budget(copies: Copies, budget: float) -> tuple[int, dict[str, int]]:
             f"one random network would need about {describe_bytes(weights + outputs / rows)} for "
             f"a single row, but memory is {describe_bytes(budget)}. Raise memory."
         )
-    needs_batches = fitting < rows and copies.options.get("batch_size") is None
-    chunk = int(min(budget, MAX_CHUNK_BYTES) // (weights + outputs))
-    return chunk, {"batch_size": fitting} if needs_batches else {}
+    if fitting < rows and copies.options.get("batch_size") is None:
+        copies.run_in_batches(fitting)
+    return int(min(budget, MAX_CHUNK_BYTES) // (weights + outputs))
 
 
 def _bytes(tree: Any) -> int:

@@ -1,0 +1,93 @@
+"""`jdsim.compare` on published models: what it spends beside its passes, and how many those are.
+
+As a script it makes one call, and prints its figures: `compare_cases.py DATA ROWS MODEL...`
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+VISION = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
+TEXT = "distilbert/distilbert-base-uncased"
+FINE_TUNES = f"{TEXT}-finetuned-sst-2-english", f"{TEXT}-distilled-squad"
+ROWS = 48
+# Trial passes run on at most this many examples.
+FEW = 3
+
+
+class Watch:
+    """The seconds, examples and tokens of the outermost calls of any torch module."""
+
+    def __init__(self):
+        from torch.nn.modules import module
+
+        self.depth, self.figures = 0, dict.fromkeys(["passes", "examples"], 0)
+        module.register_module_forward_pre_hook(self.enter)
+        module.register_module_forward_hook(self.leave, always_call=True)
+
+    def enter(self, module, args):
+        if not self.depth:
+            self.start, self.rows = time.perf_counter(), 0
+        self.depth += 1
+        if not self.rows and args and hasattr(args[0], "shape"):
+            self.rows = len(args[0])
+
+    def leave(self, module, args, output):
+        self.depth -= 1
+        if not self.depth and self.rows > FEW:
+            self.figures["passes"] += time.perf_counter() - self.start
+            self.figures["examples"] += self.rows
+
+
+def one_call(data, rows, *models):
+    start = time.perf_counter()
+    import jdsim
+
+    watch, options = Watch(), {"rows": int(rows), "store": os.environ.get("STORE")}
+    given = models if len(models) == 2 else [{name: name for name in models}]
+    jdsim.compare(*given, data=data, **options)
+    print(json.dumps(watch.figures | {"whole": time.perf_counter() - start}))
+
+
+def run(data, *models, **environment):
+    command = sys.executable, __file__, data, str(ROWS), *models
+    done = subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout)
+
+
+def beside_the_passes(report):
+    from matplotlib import cbook
+    from PIL import Image
+
+    photo = Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
+    with tempfile.TemporaryDirectory() as folder:
+        for i, (left, top) in enumerate(np.random.default_rng(0).integers(0, 256, (ROWS, 2))):
+            photo.crop((left, top, left + 256, top + 256)).save(Path(folder, f"{i}.jpg"))
+        figures = run(folder, *VISION)
+    note = f"of {figures['whole']:.0f} s in all"
+    rest = figures["whole"] - figures["passes"]
+    report.judge(f"compare on {ROWS} images, beside its passes", rest, " s", at_most=18, note=note)
+
+
+def count_of_passes(report):
+    with tempfile.TemporaryDirectory() as folder:
+        words = np.random.default_rng(0).choice(__doc__.split(), (ROWS, 6))
+        (lines := Path(folder, "lines.txt")).write_text("\n".join(map(" ".join, words)))
+        for work, second, most in (
+            ("a model and its fine-tune", FINE_TUNES[0], 2 + 8),
+            ("then another fine-tune, with the store", FINE_TUNES[1], 1),
+        ):
+            examples = run(lines, TEXT, second, STORE=folder)["examples"]
+            report.judge(f"compare, {work}", examples / ROWS, " passes", at_most=most)
+
+
+CASES = {"compare-images": beside_the_passes, "compare-passes": count_of_passes}
+
+if __name__ == "__main__":
+    one_call(*sys.argv[1:])
