@@ -1,21 +1,29 @@
 """Canonical correlation analysis, with its truncated and its weighted variant."""
 
+import math
 import numbers
+import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int
 
-from jdsim.core.arguments import check_flags
+from jdsim.core.arguments import Checked, check_flags, width
 from jdsim.core.data_kinds import CenteredFeatures
 from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Traits
-from jdsim.linalg.guards import divide_or_zero, eps
+from jdsim.linalg.guards import divide_or_zero, eps, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, count_rows, rescale, unit_centered
 from jdsim.linalg.products import matmul, outer
 from jdsim.linalg.subspaces import basis, following, singular_values, svd
+
+# Correlations within this many roundings of each other are tied.
+_TIE_ROUNDINGS = 32
 
 
 class _Span(NamedTuple):
@@ -43,17 +51,19 @@ class CCA(Measure):
 
     A layer that spans all n - 1 centred directions would score 1 against anything, so it gives NaN.
     Without `variance` that is any layer of n - 1 columns or more. Well short of that width,
-    independent layers already score about the root of width / n. Directions weaker than 100 eps of
-    the strongest do not count. A layer costs one SVD, and a pair O(nk² + k³) for a width of k. It
-    has first-order gradients, and takes a mask.
+    independent layers already score about the root of width / n, so there is a warning if more than
+    n / 2 directions are kept. Directions weaker than 100 eps of the strongest do not count. A layer
+    costs one SVD, and a pair O(nk² + k³) for a width of k. It has first-order gradients, and takes
+    a mask.
 
     Args:
         variance: SVCCA (Raghu et al. 2017): first keep the fewest principal components that reach
             this share of the variance, such as 0.99. Use it under `Deconfounded`, where the weakest
             directions are mostly rounding.
         weighted: PWCCA (Morcos et al. 2018): weigh each correlation by the summed absolute products
-            of its variate with the centred features of x. The score is then asymmetric. It is NaN
-            if the two ranks add up to more than n, which forces ties and leaves the variates open.
+            of its variate with the centred features of x. Tied correlations get the mean weight
+            over all their possible variates. The score is asymmetric. It is NaN if the two ranks
+            add up to more than n, which forces correlations of 1.
 
     >>> x = jax.random.normal(jax.random.key(0), (100, 4))
     >>> print(f"{CCA()(x, x.cumsum(1)):.2f}")
@@ -106,17 +116,51 @@ class CCA(Measure):
         correlations = singular_values(cross)
         weights = (jnp.arange(len(correlations)) < jnp.minimum(a.rank, b.rank)).astype(cross.dtype)
         if a.coordinates is not None:
-            weights *= jnp.abs(matmul(_variates(cross).T, a.coordinates)).sum(1)
+            weights *= _weights(cross, a)
         mean = jnp.minimum(divide_or_zero(jnp.sum(weights * correlations), weights.sum()), 1)
         return jnp.where(self.weighted & (b.rank > a.unused + 1), jnp.nan, mean)
 
+    def warn_about(self, layer: Checked, name: str) -> None:
+        n = len(layer)
+        if 2 * width(layer) <= n or not np.isfinite(rows := np.asarray(layer, np.float64)).all():
+            return
+        if 2 * (kept := _directions(rows.reshape(n, -1), self.variance)) > n:
+            warnings.warn(
+                f"{self} keeps {kept} directions of {name}, which has only {n} rows. Beyond half, "
+                "independent layers score above 0.6, and at all of them the score is NaN. Use more "
+                "rows, a lower variance, or CKA.",
+                stacklevel=2,
+            )
 
-def _variates(cross: Float[Array, "k l"]) -> Float[Array, "k m"]:
-    """The left singular vectors, with their gradient."""
+
+def _directions(x: Float[np.ndarray, "n p"], variance: float | None) -> int:
+    """The rank that `embed` will find, from a Gram, which is several times quicker."""
+    x = x - x.mean(0)
+    largest = np.abs(x).max(0 if variance is None else None)
+    x /= np.where(largest > 0, largest, 1)
+    shares = np.linalg.eigvalsh(x.T @ x if x.shape[1] < len(x) else x @ x.T)[::-1]
+    is_needed = shares.cumsum() - shares < (variance or 1) * shares.sum()
+    return np.count_nonzero(is_needed & (shares > 1e-10 * shares[0]))
+
+
+def _weights(cross: Float[Array, "k l"], x: _Span) -> Float[Array, " m"]:
+    """The summed absolute products of each variate of x with its features.
+
+    Tied correlations fix only the span of their variates. Each then gets the mean over all unit
+    vectors u in that span of m directions: E|u·c| = ‖c‖ Γ(m/2) / (√π Γ((m + 1)/2)).
+    """
     rows, columns = cross.shape
-    # The derivative needs the directions of x that have no partner too.
+    # Ties and the derivative need the directions of x that have no partner too.
     square = jnp.pad(cross, ((0, 0), (0, max(0, rows - columns))))
     found = svd(square)
+    is_step = -jnp.diff(found.values, prepend=found.values[:1]) > _TIE_ROUNDINGS * eps(cross)
+    tie = is_step.cumsum()
     in_basis = outer(matmul(found.left.T, square))
-    is_apart = jnp.abs(found.values - found.values[:, None]) > 8 * eps(cross)
-    return following(found.left, found.values**2, in_basis, is_apart)[:, :columns]
+    variates = following(found.left, found.values**2, in_basis, tie != tie[:, None])
+    squares = jax.ops.segment_sum(matmul(variates.T, x.coordinates) ** 2, tie, rows)
+    # The zero columns of the basis tie with correlations of 0, but are no directions of x.
+    m = jnp.maximum(jnp.bincount(tie, (jnp.arange(rows) < x.rank) * 1, length=rows), 1).astype(
+        cross.dtype
+    )
+    mean = jnp.exp(gammaln(m / 2) - gammaln((m + 1) / 2)) / math.sqrt(math.pi)
+    return (mean * sqrt_or_zero(squares).sum(1))[tie[:columns]]
