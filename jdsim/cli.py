@@ -144,7 +144,9 @@ def compare(
     ] = None,
     variance: Annotated[float | None, _flag(_MEASURES, "The share that SVCCA keeps.")] = None,
     weighted: Annotated[bool | None, _flag(_MEASURES, "Make CCA into PWCCA.")] = None,
-    k: Annotated[int | None, _flag(_MEASURES, "How many neighbours mutual-knn takes.")] = None,
+    k: Annotated[
+        int | None, _flag(_MEASURES, "How many neighbours mutual-knn and cknna take.")
+    ] = None,
     ridge: Annotated[float | None, _flag(_MEASURES, "The penalty of predictivity.")] = None,
     directions: Annotated[
         int | None, _flag(_MEASURES, "First remove this many leading directions of the confounder.")

@@ -11,7 +11,7 @@ from jdsim.measures.cka import CKA
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.distance_correlation import DistanceCorrelation
-from jdsim.measures.mutual_knn import MutualKNN
+from jdsim.measures.mutual_knn import CKNNA, MutualKNN
 from jdsim.measures.predictivity import Predictivity
 from jdsim.measures.procrustes import Procrustes
 from jdsim.measures.rsa import DRSA, RSA
@@ -28,6 +28,7 @@ _MEASURES: dict[str, tuple[type[Measure], dict[str, Any]]] = {
     "svcca": (CCA, {"variance": 0.99}),
     "pwcca": (CCA, {"weighted": True}),
     "mutual-knn": (MutualKNN, {}),
+    "cknna": (CKNNA, {}),
     "distance-correlation": (DistanceCorrelation, {}),
     "predictivity": (Predictivity, {}),
 }
