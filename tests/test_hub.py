@@ -205,3 +205,20 @@ def test_images_as_a_viewer_shows_them(tmp_path):
 def test_repeated_blocks(architecture, first, count):
     blocks = repeated_blocks(timm.create_model(architecture))
     assert (blocks[0], len(blocks)) == (first, count)
+
+
+@pytest.mark.slow
+def test_fast_passes_fall_back_where_rounding_would_move_the_scores(monkeypatch):
+    # As on a CPU that has bfloat16 in hardware. This one emulates it.
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.Linear(16, 16))
+    x = torch.randn(20, 16)
+    # In bfloat16 little is left of the differences between these examples.
+    feeds = (lambda rows: rows), (lambda rows: 1 + rows / 100)
+    options = {"preprocess": feeds, "networks": 2, "measures": [jdsim.CKA()]}
+    fast, exact = (
+        jdsim.compare(model, model, x, precision=p, **options) for p in ("fast", "exact")
+    )
+    assert (fast.x_bfloat16, fast.y_bfloat16, exact.x_bfloat16) == (1, 0, 0)
+    assert 0 < abs(fast.CKA - exact.CKA).max() < 0.01

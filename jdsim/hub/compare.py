@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 import xarray
-from tqdm.auto import tqdm
 
-from jdsim.capturing.baseline import Baselines
 from jdsim.capturing.loader_items import warn_if_shuffled
 from jdsim.core.arguments import Data, check_choice, check_count, check_fits, width
 from jdsim.core.checks import check_measure
@@ -115,7 +113,9 @@ def compare(
             name goes to an accelerator if there is one.
         memory, progress: As for `sweep`.
         store: A folder that keeps every capture and score, so that no work is done twice.
-        precision: As for `sweep`.
+        precision: As for `sweep`. `"fast"` also runs a PyTorch model in bfloat16, if its device has
+            that type in hardware and a check on the first examples shows that its scores will move
+            by under 0.01.
 
     Returns:
         Over `x` and `y`, for each measure such as `DCKA`: itself, `DCKA_chance_low`,
@@ -161,6 +161,7 @@ def compare(
         standardize=standardize,
         image_size=image_size,
         device=device,
+        precision=precision,
         progress=progress,
     )
     if is_many:
@@ -168,66 +169,62 @@ def compare(
     else:
         subjects = _two(a, b, layers, layers_y, preprocess, chosen, shared)
 
-    with (
-        tempfile.TemporaryDirectory(prefix="jdsim-", ignore_cleanup_errors=True) as scratch,
-        tqdm(desc="networks", unit="pass", disable=None if progress else True, leave=False) as bar,
-    ):
+    with tempfile.TemporaryDirectory(prefix="jdsim-", ignore_cleanup_errors=True) as scratch:
         # The trained models go first, so that a mistake shows before most of the work.
-        passes = Passes(Path(store or scratch), seed, bar)
-        trained, each_groups, architectures = zip(*map(passes.trained, subjects), strict=True)
+        passes = Passes(Path(store or scratch), seed, chosen, progress)
+        trained, each_groups, architectures = zip(*passes.trained(subjects), strict=True)
         groups = _same_rows(subjects, trained, each_groups, pool)
         _check_fits(trained, networks, parse_memory(memory, [current_device()]))
-        matched = match and matched_layers(
-            [list(one) for one in trained], match, is_pair=not is_many
-        )
+        matched = match and matched_layers(list(map(list, trained)), match, is_pair=not is_many)
         on_rows = partial(chosen.for_rows, groups=groups)
         further = members_of(map_named(on_rows, inputs, "inputs"))
         further_y = members_of(map_named(on_rows, inputs_y, "inputs_y")) or further
 
-        # Within one architecture, a pair leaves two copies out of its baseline, and takes two of
-        # the null's.
-        is_shared = {one: len(one.subjects) > 1 for one in architectures}
-        networks = max(networks, 3) if is_many or any(is_shared.values()) else networks
-        counts = {one: (null or 0) * (1 + is_shared[one]) for one in is_shared}
-        bar.total = len(subjects) + sum(networks + count for count in counts.values())
-        copies = {one: passes.untrained(one, networks, count) for one, count in counts.items()}
-        bar.close()
-        baselines = {one: Baselines(own, Path(scratch)) for one, (own, _) in copies.items()}
-
-        def side(dim: str, numbers: Iterable[int], part: slice, confounders: tuple) -> Side:
-            each = ((names[i], trained[i], architectures[i]) for i in numbers)
-            models = [
-                Captured(n, own, baselines[one], copies[one][1][part]) for n, own, one in each
-            ]
-            return Side(dim, models, confounders)
-
-        names: list[Hashable] = list(a) if is_many else [subject.name for subject in subjects]
-        x = side("x", range(len(names)) if is_many else [0], slice(null), further)
-        y = side("y", range(len(names)) if is_many else [1], slice(-(null or 0), None), further_y)
-        is_pooled_images = subjects[0].kind == "images" and pool in ONE_ROW_POOLS
+        if is_many or architectures[0] is architectures[1]:
+            # Within one architecture, a pair leaves two copies out of its baseline.
+            networks = max(networks, 3)
+        copies = passes.untrained(networks, null or 0, Path(scratch))
+        names = list(a) if is_many else [subject.name for subject in subjects]
+        models = list(map(Captured, names, trained, map(copies.__getitem__, architectures)))
+        is_pooled_images = subjects[0].setup.kind == "images" and pool in ONE_ROW_POOLS
         titled = _titled(measures, directions, _IMAGE_DIRECTIONS if is_pooled_images else 0)
-        scoring = {"memory": memory, "precision": precision, "progress": progress}
         resampling = {"resamples": resamples, "key": jax.random.key(seed), "groups": groups}
-        comparison = Comparison(
-            x, y, matched, scoring, resampling if resamples else {}, level, store
-        )
-        result = comparison.result(titled)
+        result = Comparison(
+            Side("x", models if is_many else models[:1], further),
+            Side("y", models if is_many else models[1:], further_y),
+            matched=matched,
+            options={"memory": memory, "precision": precision, "progress": progress},
+            resampling=resampling if resamples else {},
+            level=level,
+            store=store,
+        ).result(titled)
 
-    attrs: dict[str, Any] = {"data": chosen.description, "data_sha256": subjects[0].data_checksum}
-    attrs |= {
-        "n": chosen.count,
-        "available": chosen.available,
-        "pool": pool,
-        "confounder": "baseline",
-    }
-    attrs |= {"further_confounders": len(further), "chance": "untrained", "precision": precision}
-    attrs |= {"standardize": int(subjects[0].capturing["standardize"]), "axes": json.dumps(axes)}
-    attrs |= {"networks": networks, "null": null or 0, "seed": seed, "batch_size": batch_size}
-    attrs |= {"grid": json.dumps(grid), "resamples": resamples or 0, "level": level}
-    attrs |= {"measures": json.dumps({title: repr(measure) for title, measure in titled.items()})}
-    attrs |= _model_attrs(subjects, architectures, is_many)
-    attrs |= {"device": subjects[0].device, "jdsim_version": __version__}
-    return result.assign_attrs(attrs | versions())
+    first = subjects[0].setup
+    return result.assign_attrs(
+        data=chosen.description,
+        data_sha256=first.data_checksum,
+        n=chosen.count,
+        available=chosen.available,
+        pool=pool,
+        grid=json.dumps(grid),
+        axes=json.dumps(axes),
+        standardize=int(first.capturing["standardize"]),
+        confounder="baseline",
+        further_confounders=len(further),
+        chance="untrained",
+        networks=networks,
+        null=null or 0,
+        resamples=resamples or 0,
+        level=level,
+        seed=seed,
+        batch_size=batch_size,
+        precision=precision,
+        measures=json.dumps({title: repr(measure) for title, measure in titled.items()}),
+        **_model_attrs(subjects, architectures, is_many),
+        device=first.device,
+        jdsim_version=__version__,
+        **versions(),
+    )
 
 
 def _first_given(**arguments: Any) -> str | None:
@@ -354,9 +351,10 @@ def _model_attrs(
     each = [
         {
             "model": subject.name,
-            "weights_sha256": subject.weights_checksum,
-            "preprocessing": subject.preprocessing,
+            "weights_sha256": subject.setup.weights_checksum,
+            "preprocessing": subject.setup.preprocessing,
             "architecture": architecture.number,
+            "bfloat16": int(subject.is_rounded),
         }
         for subject, architecture in zip(subjects, architectures, strict=True)
     ]

@@ -16,6 +16,7 @@ from tqdm.auto import tqdm
 from jdsim.capturing.baseline import Baselines
 from jdsim.core.arguments import Data
 from jdsim.core.measure import Measure
+from jdsim.hub.passes import Untrained
 from jdsim.stats.chance import Network, joined, pair_tables, scores_of_copies, table
 from jdsim.stats.diagnostics import top_share
 from jdsim.stats.intervals import sweep_intervals
@@ -28,13 +29,15 @@ Table = Float[np.ndarray, "x y"]
 
 
 class Captured(NamedTuple):
-    """The passes of one model. Models of one architecture share the last two."""
+    """The passes of one model."""
 
     name: Hashable
     layers: Archive
-    baselines: Baselines
-    # The further untrained networks of this side, for p-values.
-    null: list[Archive]
+    untrained: Untrained
+
+    @property
+    def baselines(self) -> Baselines:
+        return self.untrained.baselines
 
 
 class Side:
@@ -43,6 +46,7 @@ class Side:
     def __init__(self, dim: str, models: Sequence[Captured], further: tuple[Data, ...]) -> None:
         self.dim, self.models, self.further = dim, models, further
         self.architectures = list(dict.fromkeys(model.baselines for model in models))
+        self.pairs = len(models[0].untrained.null[dim])
         # Each layer's model, by its place in `models`.
         self.owners = np.repeat(range(len(models)), [len(model.layers) for model in models])
         self.layers = [layer for model in models for layer in model.layers]
@@ -56,7 +60,7 @@ class Side:
 
     def untrained(self, pair: int) -> Network:
         """One network of the null for each architecture."""
-        null = {model.baselines: model.null[pair] for model in self.models}
+        null = {model.baselines: model.untrained.null[self.dim][pair] for model in self.models}
         return joined([(copy, one.without()) for one, copy in null.items()], self.further)
 
     def places_in_untrained(self) -> Int[np.ndarray, " layers"]:
@@ -135,7 +139,7 @@ class Comparison:
             cells |= {f"_{end}": ends[end].values.astype(scores.dtype) for end in ("low", "high")}
         found = xarray.Dataset({"": scores} | {k: (("x", "y"), v) for k, v in cells.items()})
         found = self._arranged(found)
-        if self.x.models[0].null:
+        if self.x.pairs:
             found.update(self._pvalues(found[""], options))
         if self._is_many:
             found["_models"] = self._between_models(scores.values, high, highest)
@@ -156,7 +160,7 @@ class Comparison:
 
     def _pvalues(self, scores: xarray.DataArray, options: dict[str, Any]) -> xarray.Dataset:
         x, y = self.x, self.y
-        pairs = ((x.untrained(i), y.untrained(i)) for i in range(len(x.models[0].null)))
+        pairs = ((x.untrained(i), y.untrained(i)) for i in range(x.pairs))
         null = pair_tables(pairs, **options).isel(
             x=x.places_in_untrained(), y=y.places_in_untrained()
         )

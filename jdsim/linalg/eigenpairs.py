@@ -5,14 +5,13 @@ No others can be positive. Both iterations here finish with a dense eigh if they
 
 from typing import NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.decompose import eigh, unbatched_on_cpu
 from jdsim.linalg.guards import divide_or_zero, eps, redo_if
-from jdsim.linalg.products import matmul, outer
+from jdsim.linalg.products import matmul
 
 MAX_ROUNDS = {"float32": 8, "float64": 20}
 MAX_SOLVER_STEPS = 60
@@ -30,19 +29,19 @@ class Eigenpairs(NamedTuple):
 
 def top_eigenpairs(w: Float[Array, "m p"], d: Float[Array, " m"]) -> Eigenpairs:
     """Rayleigh-Ritz, widened each round by the map v → (λ + d)⁻¹ ∘ WWᵀv that fixes eigenvectors."""
-    m, p = w.shape
-    chex.assert_shape(d, (m,))
-    chex.assert_axis_dimension_gteq(w, 0, 2 * p)
-    strengths, directions = eigh(outer(w.T))
+    p = w.shape[1]
+    strengths, directions = eigh(matmul(w.T, w))
     norm = jnp.sqrt(jnp.sum(strengths**2))
     floor = eps(w) * jnp.maximum(norm, eps(w))
 
-    def rayleigh_ritz(span: Float[Array, "m k"]) -> tuple[Eigenpairs, Array, Bool[Array, ""]]:
-        q = unbatched_on_cpu(jnp.linalg.qr, span)[0]
-        reduced = outer(matmul(q.T, w)) - outer(q.T * jnp.sqrt(d))
-        values, rotation = Eigenpairs(*eigh(reduced)).top(p)
-        vectors = matmul(q, rotation)
-        image = matmul(w, matmul(w.T, vectors))
+    def orthonormal(span: Float[Array, "m p"]) -> Float[Array, "m p"]:
+        return unbatched_on_cpu(jnp.linalg.qr, span)[0]
+
+    def rayleigh_ritz(q: Float[Array, "m k"]) -> tuple[Eigenpairs, Array, Bool[Array, ""]]:
+        """The best pairs in the span of `q`, their corrections, and whether they need those."""
+        seen = matmul(w.T, q)
+        values, rotation = Eigenpairs(*eigh(matmul(seen.T, seen) - matmul(q.T * d, q))).top(p)
+        vectors, image = matmul(q, rotation), matmul(w, matmul(seen, rotation))
         shifted = d[:, None] + jnp.maximum(values, floor)
         squared_residual = (image - (d[:, None] + values) * vectors) ** 2
         kept = jnp.sqrt(jnp.sum(jnp.maximum(values, 0) ** 2))
@@ -55,21 +54,28 @@ def top_eigenpairs(w: Float[Array, "m p"], d: Float[Array, " m"]) -> Eigenpairs:
         return Eigenpairs(values, vectors), image / shifted - vectors, unconverged
 
     def widen(state: tuple) -> tuple:
-        rounds, pairs, corrections, _ = state
-        return rounds + 1, *rayleigh_ritz(jnp.hstack([pairs.vectors, corrections]))
+        rounds, (_, vectors), corrections, _ = state
+        # A QR of the new columns alone takes a third of the time of one of all. It fills up
+        # dependent columns with any others, so they lose their part along the vectors again.
+        added = _deflate(orthonormal(_deflate(corrections, vectors)), vectors)
+        return rounds + 1, *rayleigh_ritz(jnp.hstack([vectors, added]))
 
     # The eigenpairs of WWᵀ, mapped once, start a round ahead of span(W).
     start = matmul(w, directions) / (d[:, None] + jnp.maximum(strengths, floor))
     _, pairs, _, unconverged = jax.lax.while_loop(
         lambda state: state[-1] & (state[0] < MAX_ROUNDS[w.dtype.name]),
         widen,
-        (0, *rayleigh_ritz(start)),
+        (0, *rayleigh_ritz(orthonormal(start))),
     )
     return redo_if(unconverged, lambda _: _all_eigenpairs(w, d).top(p), pairs)
 
 
+def _deflate(a: Float[Array, "m p"], vectors: Float[Array, "m p"]) -> Float[Array, "m p"]:
+    return a - matmul(vectors, matmul(vectors.T, a))
+
+
 def _all_eigenpairs(w: Float[Array, "m p"], d: Float[Array, " m"]) -> Eigenpairs:
-    return Eigenpairs(*eigh(outer(w) - jnp.diag(d)))
+    return Eigenpairs(*eigh(matmul(w, w.T) - jnp.diag(d)))
 
 
 def resolve_directly(
@@ -92,12 +98,9 @@ def resolve_iteratively(
     shifts = jnp.maximum(pairs.values, 30 * eps(w) * jnp.maximum(pairs.values[-1], eps(w)))
     diagonal = d[:, None] + shifts
 
-    def deflate(a: Float[Array, "m p"]) -> Float[Array, "m p"]:
-        return a - matmul(vectors, matmul(vectors.T, a))
-
     def precondition(residual: Float[Array, "m p"]) -> tuple[Array, Float[Array, " p"]]:
         scaled = residual / diagonal
-        return deflate(scaled), jnp.sum(scaled * residual, axis=0)
+        return _deflate(scaled, vectors), jnp.sum(scaled * residual, axis=0)
 
     # A column's energy is about what its error adds to the squared error of the gradient.
     allowed = eps(w) * jnp.sum(shifts * jnp.sum(g**2, axis=0))
@@ -105,7 +108,7 @@ def resolve_iteratively(
 
     def step(state: tuple) -> tuple:
         steps, solution, residual, direction, energy = state
-        image = deflate(diagonal * direction - matmul(w, matmul(w.T, direction)))
+        image = _deflate(diagonal * direction - matmul(w, matmul(w.T, direction)), vectors)
         # Finished columns stay as they are: another step would divide noise by noise.
         length = divide_or_zero(energy, jnp.sum(direction * image, axis=0)) * (energy > finished)
         residual = residual - length * image
@@ -113,7 +116,7 @@ def resolve_iteratively(
         turned = descent + divide_or_zero(new_energy, energy) * direction
         return steps + 1, solution + length * direction, residual, turned, new_energy
 
-    g = deflate(g)
+    g = _deflate(g, vectors)
     target = g * jnp.where(positive, shifts, 0)
     _, solution, _, _, energy = jax.lax.while_loop(
         lambda state: (state[-1].sum() > allowed) & (state[0] < MAX_SOLVER_STEPS),

@@ -3,7 +3,6 @@
 import itertools
 from functools import partial
 
-import chex
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -37,7 +36,7 @@ def row_products(a: Float[Array, "*m i k"], b: Float[Array, "*m j k"]) -> Float[
 
 def dot(a: Float[Array, "i j"], b: Float[Array, "i j"]) -> Float[Array, ""]:
     """The Frobenius inner product, row by row: one float32 sum of n² terms would drift."""
-    chex.assert_equal_shape([a, b])
+    assert a.shape == b.shape
     return jnp.einsum("ij,ij->i", a, b, precision=PRECISION).sum()
 
 

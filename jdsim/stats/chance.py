@@ -83,14 +83,8 @@ def scores_of_copies(
     is_mirrored &= measure.symmetric
     choose = itertools.combinations if is_mirrored else itertools.permutations
     for shared in (one for one in xs if one in ys):
-        pairs = (
-            (
-                joined([(shared.copies[i], rest)], further),
-                joined([(shared.copies[j], rest)], further_y),
-            )
-            for i, j in track(list(choose(range(len(shared.copies)), 2)))
-            for rest in [shared.without(i, j)]
-        )
+        numbers = track(list(choose(range(len(shared.copies)), 2)))
+        pairs = (_both_left_out(shared, i, j, further, further_y) for i, j in numbers)
         tables = pair_tables(pairs, measure=measure, **options | {"progress": False}).values
         found[shared, shared] = np.concatenate([tables, tables.mT]) if is_mirrored else tables
     return found
@@ -99,6 +93,15 @@ def scores_of_copies(
 def _each_left_out(architectures: Sequence[Baselines], further: tuple[Data, ...]) -> Network:
     parts = ((copy, one.without(i)) for one in architectures for i, copy in enumerate(one.copies))
     return joined(parts, further)
+
+
+def _both_left_out(
+    shared: Baselines, i: int, j: int, further: tuple[Data, ...], further_y: tuple[Data, ...]
+) -> tuple[Network, Network]:
+    rest = shared.without(i, j)
+    return joined([(shared.copies[i], rest)], further), joined(
+        [(shared.copies[j], rest)], further_y
+    )
 
 
 def _ends(architectures: Sequence[Baselines]) -> np.ndarray:
