@@ -1,4 +1,4 @@
-"""How often `calibrate` puts unrelated layers above chance. Prints a table of docs/calibration.md."""
+"""How often `calibrate` puts unrelated layers above chance, for docs/calibration.md."""
 
 import argparse
 

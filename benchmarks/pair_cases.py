@@ -107,7 +107,7 @@ CASES = {
     "large": partial(against_peers, "dcka", (10_000, 512, 3072), {"NumPy": 15}),
     "wide-inputs": partial(against_peers, "dcka", (3000, 512, 3072), {"NumPy": 1}),
     "wide": partial(against_peers, "dcka", (1000, 16_384, 3072), {"NumPy": 1}),
-    "drsa": partial(against_peers, "drsa", (3000, 512, 3072), {"SciPy": 3}),
+    "drsa": partial(against_peers, "drsa", (3000, 512, 3072), {"SciPy": 4}),
     "cka-table": cka_table,
     "scaling": scaling,
     "gradients": gradients,

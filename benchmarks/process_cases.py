@@ -59,4 +59,22 @@ def first_call(n, target, report):
         )
 
 
-CASES = {"first-1000": partial(first_call, 1000, 0.5), "first-3000": partial(first_call, 3000, 2.5)}
+def small_call(report):
+    arrays = "import numpy; x, y, z = numpy.random.default_rng(0).random((3, 200, 32), 'f4')"
+    calls = {
+        "JAX and a product": "import jax; print(jax.jit(lambda x, y: (x @ y.T).sum())(x, y))",
+        "jdsim.dcka": "import jdsim; print(jdsim.dcka(x, y, z))",
+    }
+    work, times = "one call at 200 / 32 / 32, whole process", {by: [] for by in calls}
+    with tempfile.TemporaryDirectory() as folder:
+        for by in [*calls] * 2 * RUNS:
+            times[by].append(seconds(folder, "-c", f"{arrays}; {calls[by]}"))
+    least, own = (report.show(work, by, Timing(np.zeros(()), times[by], 0)) for by in calls)
+    report.judge(work, own.seconds / least.seconds, "× as long", at_most=1.4)
+
+
+CASES = {
+    "first-small": small_call,
+    "first-1000": partial(first_call, 1000, 0.55),
+    "first-3000": partial(first_call, 3000, 1.5),
+}

@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 
+import compare_cases
 import measure_cases
 import pair_cases
 import process_cases
@@ -23,6 +24,7 @@ CASES = (
     | table_cases.CASES
     | stats_cases.CASES
     | training_cases.CASES
+    | compare_cases.CASES
 )
 
 

@@ -1,4 +1,4 @@
-"""What one regularised layer adds to a ResNet-18 training step."""
+"""What one regularised layer adds to a training step, in Flax and in PyTorch."""
 
 import itertools
 import os
@@ -68,4 +68,63 @@ def training(report):
         report.judge(work, 100 * (regularised.seconds / plain.seconds - 1), "% more", at_most=15)
 
 
-CASES = {"training": training}
+def eigh_loss(x, y, inputs):
+    """The same loss in PyTorch alone."""
+    import torch
+
+    def gram(a):
+        a = a - a.mean(0)
+        return a @ a.T
+
+    def positive(k):
+        values, vectors = torch.linalg.eigh(k - (k * k0).sum() / (k0 * k0).sum() * k0)
+        return vectors * values.clamp(min=0) @ vectors.T
+
+    k0 = gram(inputs)
+    a, b = positive(gram(x)), positive(gram(y))
+    return 1 - (a * b).sum() / (a.norm() * b.norm())
+
+
+def time_torch_steps():
+    """A step of a small MLP without a loss on its hidden layer, and with each of the two."""
+    import torch
+
+    import jdsim.torch
+
+    torch.manual_seed(0)
+    body = torch.nn.Sequential(torch.nn.Linear(768, 512), torch.nn.ReLU())
+    head, inputs = torch.nn.Linear(512, 10), torch.randn(BATCH, 768)
+    teacher, labels = torch.tanh(inputs @ torch.randn(768, 768) / 28), torch.arange(BATCH) % 10
+    losses = {"plain": lambda *_: 0, "jdsim": jdsim.torch.dcka_loss, "eigh": eigh_loss}
+    times, values = {by: [] for by in losses}, {}
+    # In runs, so that each meets the threads that its own last step left spinning.
+    for _, by, step in itertools.product(range(ROUNDS), losses, range(40)):
+        start = time.perf_counter()
+        hidden = body(inputs)
+        value = torch.nn.functional.cross_entropy(head(hidden), labels)
+        values[by] = value = value + losses[by](hidden, teacher, inputs)
+        value.backward()
+        times[by] += [time.perf_counter() - start] * (step >= 20)
+
+    # One-hot rows of equally frequent classes have a Gram whose eigenvalues repeat.
+    x, groups = (torch.eye(count)[torch.arange(BATCH) % count] for count in (16, BATCH))
+    x.requires_grad_()
+    finite = {
+        by: bool(torch.autograd.grad(losses[by](x, teacher, groups), x)[0].isfinite().all())
+        for by in ("jdsim", "eigh")
+    }
+    return {by: Timing(values[by].detach().numpy(), times[by], 0) for by in losses}, finite
+
+
+def torch_training(report):
+    work = f"PyTorch step at batch {BATCH}, 512 / 768 / 768"
+    timings, finite = isolated(time_torch_steps)
+    plain, own, peer = (report.show(work, by, timing) for by, timing in timings.items())
+    if not (gap := abs(own.score - peer.score)) <= 1e-5:
+        report.disagreements.append(f"{work}: torch.linalg.eigh differs by {gap:.1e}")
+    ratio = (peer.seconds - plain.seconds) / (own.seconds - plain.seconds)
+    note = f"{gap:.0e}; a finite gradient on repeated eigenvalues: {finite}"
+    report.judge(f"{work}, the overhead", ratio, "× torch.linalg.eigh", at_least=1, note=note)
+
+
+CASES = {"training": training, "torch-training": torch_training}

@@ -7,24 +7,24 @@ from jdsim import moments, stats
 from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
 from jdsim.core.version import __version__ as __version__
-from jdsim.measures.blocks import deconfound, distances, gram, hsic, project_psd
 from jdsim.measures.cca import CCA
 from jdsim.measures.cka import CKA, cka
 from jdsim.measures.dcka import DCKA, dcka
 from jdsim.measures.deconfounded import Deconfounded
+from jdsim.measures.dense_steps import deconfound, distances, gram, hsic, project_psd
 from jdsim.measures.distance_correlation import DistanceCorrelation
-from jdsim.measures.mutual_knn import MutualKNN
+from jdsim.measures.mutual_knn import CKNNA, MutualKNN
 from jdsim.measures.pairwise import pairwise
 from jdsim.measures.predictivity import Predictivity
 from jdsim.measures.procrustes import Procrustes
 from jdsim.measures.rsa import DRSA, RSA, drsa, rsa
+from jdsim.moments.stream import stream
 from jdsim.stats.diagnostics import diagnose
 from jdsim.stats.influence import influence
 from jdsim.stats.intervals import interval
 from jdsim.stats.permutations import permutation_test
 from jdsim.storage.aligning import align
 from jdsim.storage.joining import load_store
-from jdsim.streams.stream import stream
 from jdsim.sweeps.sweep import sweep
 from jdsim.training.loss import dcka_loss
 from jdsim.training.regularizer import dcka_regularizer
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from jdsim import io as io
     from jdsim import models as models
     from jdsim import plot as plot
+    from jdsim import torch as torch
     from jdsim.capturing.baseline import baseline
     from jdsim.capturing.capture import capture
     from jdsim.hub.compare import compare
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CCA",
     "CKA",
+    "CKNNA",
     "DCKA",
     "DRSA",
     "RSA",
@@ -80,8 +82,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # These need Flax, matplotlib or xarray, which take long to import.
-    if name in ("datasets", "io", "models", "plot"):
+    # These need Flax, matplotlib, xarray or PyTorch, which take long to import.
+    if name in ("datasets", "io", "models", "plot", "torch"):
         return importlib.import_module(f"jdsim.{name}")
     if package := {"baseline": "capturing", "capture": "capturing", "compare": "hub"}.get(name):
         return getattr(importlib.import_module(f"jdsim.{package}.{name}"), name)

@@ -27,16 +27,7 @@ DOCUMENTED = {
     name: getattr(module, name)
     for module in (jdsim, models, stats)
     for name in module.__all__
-    if name
-    not in (
-        "Measure",
-        "compare",
-        "stats",
-        "Diagnosis",
-        "Interval",
-        "NoiseCeiling",
-        "PermutationTest",
-    )
+    if name not in ("Measure", "stats", "Diagnosis", "Interval", "NoiseCeiling", "PermutationTest")
 }
 
 

@@ -6,8 +6,8 @@ import pytest
 from cases import assert_close, gaussian, triple
 
 import jdsim
-from jdsim import MutualKNN
-from jdsim.measures.mutual_knn import CKNNA
+from jdsim import CKNNA, MutualKNN
+from jdsim.selftest.reference import cknna
 
 X, Y, Z = triple()
 both = pytest.mark.parametrize("kind", [MutualKNN, CKNNA])
@@ -18,18 +18,6 @@ def marks(x, k=10):
     gram = np.float64(x) @ np.float64(x).T
     nearness = np.sign(gram) * gram**2 / np.diag(gram) - np.diag(np.full(len(x), np.inf))
     return np.argsort(np.argsort(-nearness, kind="stable")) < k
-
-
-def cknna(x, y, k=10):
-    """By the definition, on n×n matrices in float64."""
-
-    def hsic(x, y):
-        shared, n = marks(x, k) & marks(y, k), len(x)
-        units = (v / np.linalg.norm(v, axis=1, keepdims=True) for v in map(np.float64, (x, y)))
-        a, b = (shared * (unit @ unit.T) for unit in units)
-        return np.trace(a @ b) + (a.sum() * b.sum() / (n - 1) - 2 * (a @ b).sum()) / (n - 2)
-
-    return hsic(x, y) / np.sqrt(hsic(x, x) * hsic(y, y))
 
 
 @pytest.mark.slow

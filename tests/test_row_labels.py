@@ -46,6 +46,28 @@ def test_a_mask_in_another_order(call):
 
 
 @pytest.mark.parametrize(
+    "call",
+    [
+        lambda **options: jdsim.permutation_test(FX, Y, **options),
+        lambda **options: jdsim.interval(X, FY, **options),
+        lambda **options: jdsim.stats.calibrate({"a": FX}, {"b": Y}, **options),
+        lambda **options: sweep({"a": X}, {"b": FY}, resamples=20, **options),
+    ],
+)
+def test_groups_in_another_order(call):
+    groups = pandas.Series(np.arange(60) // 3, IDS)[::-1]
+    with pytest.raises(ValueError, match=r"groups.* have the same labels in different orders"):
+        call(measure=CKA(), key=jax.random.key(0), groups=groups)
+
+
+@pytest.mark.parametrize("step", [jdsim.hsic, jdsim.deconfound])
+def test_matrices_in_another_order(step):
+    k = pandas.DataFrame(X @ X.T, IDS, IDS)
+    with pytest.raises(ValueError, match="same labels in different orders"):
+        step(k, k.iloc[SHUFFLE, SHUFFLE])
+
+
+@pytest.mark.parametrize(
     "groups",
     [
         pandas.Series(["a", "b", pandas.NA] * 20, dtype="string"),

@@ -206,10 +206,8 @@ def _ignores_padding(model: Any, encode: _Padder, shortest: int, lengths: list[i
     length = lengths[shortest]
 
     def output(padded_length: int) -> torch.Tensor:
-        kwargs = encode([shortest], padded_length).kwargs
-        return model(**{k: v.to(next(model.parameters()).device) for k, v in kwargs.items()})[0][
-            :, :length
-        ]
+        kwargs, device = encode([shortest], padded_length).kwargs, next(model.parameters()).device
+        return model(**{k: v.to(device) for k, v in kwargs.items()})[0][:, :length]
 
     with torch.no_grad(), full_float32():
         alone, padded = output(length), output(min(max(lengths), length + 8))

@@ -70,7 +70,7 @@ class Passes:
     def trained(
         self, subjects: Sequence[Subject]
     ) -> Iterator[tuple[Archive, np.ndarray | None, Architecture]]:
-        """Each model's layers, each row's example if an example has several, and its architecture."""
+        """Each model's layers, each row's example where those differ, and its architecture."""
         return map(self._trained, self._bar(subjects, "models"))
 
     def untrained(self, networks: int, pairs: int, scratch: Path) -> dict[Architecture, Untrained]:

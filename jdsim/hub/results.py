@@ -125,9 +125,7 @@ class Comparison:
         x, options = self.x.trained(), self.options | {"measure": measure}
         y = x if self._is_many else self.y.trained()
         resampled = table(x, y, store=self.store, **options, **self.resampling)
-        scores = resampled.isel(resample=0, drop=True, missing_dims="ignore").reset_coords(
-            drop=True
-        )
+        scores = resampled.isel(resample=0, missing_dims="ignore").reset_coords(drop=True)
         # A store of their own keeps these out of what `load_store` joins.
         options["store"] = self.store and Path(self.store, "chance")
         low, high = self._chance_range(options)
@@ -186,9 +184,8 @@ class Comparison:
             best = calibrated_score(
                 *(np.fmax.reduceat(a, starts, 1) for a in (scores, high)), highest
             )
-            return np.add.reduceat(np.nan_to_num(best), starts), np.add.reduceat(
-                1 * ~np.isnan(best), starts
-            )
+            total = np.add.reduceat(np.nan_to_num(best), starts)
+            return total, np.add.reduceat(1 * ~np.isnan(best), starts)
 
         (down, count), (across, count_y) = sums(scores, high), sums(scores.T, high.T)
         counts = count + count_y.T

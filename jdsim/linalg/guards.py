@@ -1,8 +1,8 @@
-"""Arithmetic and control flow that stay finite, and cheap, on degenerate input."""
+"""Arithmetic and control flow that stay finite, accurate and cheap on hard input."""
 
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,29 @@ T = TypeVar("T")
 
 # A matrix within this many roundings of zero, relative to where it came from, is noise.
 NOISE_ROUNDINGS = 100
+
+
+class Sum(NamedTuple):
+    """A running sum and what rounding took from it, so that its error does not grow."""
+
+    value: Float[Array, "*shape"]
+    lost: Float[Array, "*shape"]
+
+    @classmethod
+    def of(cls, value: Float[Array, "*shape"]) -> "Sum":
+        return cls(value, jnp.zeros_like(value))
+
+    def total(self) -> Float[Array, "*shape"]:
+        return self.value + self.lost
+
+    def plus(self, term: Float[Array, "*shape"]) -> "Sum":
+        term = term + self.lost
+        value = self.value + term
+        taken = value - self.value
+        return Sum(value, (self.value - (value - taken)) + (term - taken))
+
+    def times(self, power_of_two: Float[Array, ""]) -> "Sum":
+        return Sum(self.value * power_of_two, self.lost * power_of_two)
 
 
 def eps(x: Float[Array, "..."]) -> float:

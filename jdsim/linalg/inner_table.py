@@ -17,8 +17,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.linalg.forms import Dense, Factor, Form, diagonal, off_diagonal_inner
-from jdsim.linalg.guards import with_gradient_of
-from jdsim.linalg.moments import Sum
+from jdsim.linalg.guards import Sum, with_gradient_of
 from jdsim.linalg.products import outer, row_products
 from jdsim.linalg.rounding import numbers
 from jdsim.linalg.routes import platform

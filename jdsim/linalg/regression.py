@@ -145,6 +145,9 @@ def _subtract_factors(k: Factor, alpha: Float[Array, ""], k0: Factor) -> Factor:
     ridged = moments + jnp.where(norm > 0, _RIDGE * norm, 1) * jnp.eye(len(moments), dtype=z.dtype)
     ridged, target = jax.lax.stop_gradient((ridged, matmul(z.T, x)))
     c = unbatched_on_cpu(partial(jax.scipy.linalg.solve, assume_a="pos"), ridged, target)
+    if not is_plain:
+        # A fit would spread an outlier of x over all rows, where U-centring could not drop it.
+        c = jnp.where(k.spiky & ~k0.spiky, 0, c)  # type: ignore[operator]
     return Factor(
         left=jnp.hstack([z, x - matmul(z, c)]),
         right=jnp.hstack([matmul(x, c.T) - alpha * z, x]),

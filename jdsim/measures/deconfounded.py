@@ -138,6 +138,7 @@ class Deconfounded(Measure):
         return k if confounder.directions is None else without(k, confounder.directions), finite
 
     def warn_about(self, layer: Checked, name: str) -> None:
+        self.measure.warn_about(layer, name)
         if working_dtype(layer) == np.float64:
             return
         values = np.asarray(layer, np.float32).reshape(len(layer), -1)

@@ -194,6 +194,20 @@ def mutualknn(x: Values, y: Values, *, k: int = 10) -> float:
     return sum(len(a & b) for a, b in zip(neighbours(x), neighbours(y), strict=True)) / (k * len(x))
 
 
+def cknna(x: Values, y: Values, *, k: int = 10) -> float:
+    def cosines_and_marks(a: Values) -> tuple[Values, Values]:
+        distances = squareform(pdist(rows(a), "cosine"))
+        order = np.argsort(distances + np.diag(np.full(len(a), np.inf)), kind="stable")
+        return 1 - distances, np.argsort(order) < k
+
+    def hsic(first: Values, second: Values) -> float:
+        (a, in_a), (b, in_b), n = cosines_and_marks(first), cosines_and_marks(second), len(first)
+        a, b = a * (in_a & in_b), b * (in_a & in_b)
+        return np.trace(a @ b) + (a.sum() * b.sum() / (n - 1) - 2 * (a @ b).sum()) / (n - 2)
+
+    return hsic(x, y) / np.sqrt(hsic(x, x) * hsic(y, y))
+
+
 def distancecorrelation(x: Values, y: Values, *, debiased: bool = False) -> float:
     square = alignment(squareform(pdist(rows(x))), squareform(pdist(rows(y))), debiased)
     return square if debiased else square**0.5

@@ -24,12 +24,12 @@ from jdsim.measures.cka import CKA
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.distance_correlation import DistanceCorrelation
-from jdsim.measures.mutual_knn import MutualKNN
+from jdsim.measures.mutual_knn import CKNNA, MutualKNN
 from jdsim.measures.predictivity import Predictivity
 from jdsim.measures.procrustes import Procrustes
 from jdsim.measures.rsa import DRSA, RSA
+from jdsim.moments.stream import stream
 from jdsim.selftest import reference
-from jdsim.streams.stream import stream
 from jdsim.sweeps.sweep import sweep
 
 Arrays = tuple[Float[np.ndarray, "n _"], ...]
@@ -52,7 +52,7 @@ _CALLS = 3
 
 def _cases() -> Iterator[tuple[Measure, Size]]:
     routes = [DCKA(method=route) for route in ROUTES]  # type: ignore[arg-type]
-    plain = [Procrustes(), CCA(), CCA(variance=0.9), CCA(weighted=True), MutualKNN()]
+    plain = [Procrustes(), CCA(), CCA(variance=0.9), CCA(weighted=True), MutualKNN(), CKNNA()]
     plain += [DistanceCorrelation(), Predictivity(), CKA(), CKA(debiased=True), CKA(kernel="rbf")]
     others: list[Measure] = [
         DCKA(psd=False),
@@ -74,9 +74,8 @@ def _made_up(n: int, p: int, p0: int) -> Arrays:
 
 
 def _has_gradient(measure: Measure) -> bool:
-    return not isinstance(measure, MutualKNN) and "spearman" not in getattr(
-        measure, "correlation", ""
-    )
+    is_ranked = "spearman" in getattr(measure, "correlation", "")
+    return not (is_ranked or type(measure) is MutualKNN)
 
 
 def _errors(measure: Measure, arrays: Arrays) -> tuple[float, float | None]:

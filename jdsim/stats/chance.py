@@ -99,9 +99,8 @@ def _both_left_out(
     shared: Baselines, i: int, j: int, further: tuple[Data, ...], further_y: tuple[Data, ...]
 ) -> tuple[Network, Network]:
     rest = shared.without(i, j)
-    return joined([(shared.copies[i], rest)], further), joined(
-        [(shared.copies[j], rest)], further_y
-    )
+    x, y = ([(shared.copies[number], rest)] for number in (i, j))
+    return joined(x, further), joined(y, further_y)
 
 
 def _ends(architectures: Sequence[Baselines]) -> np.ndarray:

@@ -15,9 +15,8 @@ from jdsim.storage.sources import Source, stand_in, to_disk, together
 from jdsim.sweeps.entries import Entry, Request
 
 
-def rereadable(request: Request, measure: Measure, folder: Path) -> Request:
+def rereadable(request: Request, measure: Measure, labels: RowLabels, folder: Path) -> Request:
     """The same entries, checked for halving. Those not in memory wait in `folder` once read."""
-    labels = RowLabels()
     return _with_sources(request, lambda source: _rereadable(source, measure, labels, folder))
 
 
@@ -40,7 +39,7 @@ def on_rows(request: Request, measure: Measure, rows: Int[np.ndarray, " half"]) 
 def _rereadable(source: Source, measure: Measure, labels: RowLabels, folder: Path) -> Source:
     def check(value: Data) -> Checked:
         check_raw(source.name, value)
-        labels.check(value, source.name)
+        labels.check(value, source.name, square=measure.data_kind.is_square)
         array = measure.data_kind.accept(value, source.name)
         check_halvable(source.name, len(array))
         return array

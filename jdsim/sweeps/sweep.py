@@ -24,6 +24,7 @@ from jdsim.core.engine import Precision, check_precision
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
+from jdsim.core.row_labels import RowLabels
 from jdsim.linalg.devices import own_device, using
 from jdsim.measures.dcka import DCKA
 from jdsim.storage.grid import Match, warn_undefined
@@ -104,7 +105,8 @@ def sweep(
     elif key is not None or groups is not None:
         name = "groups" if key is None else "key"
         raise ValueError(f"{name} has no effect without resamples. Pass resamples=100 too.")
-    grouped = None if groups is None else Groups.of(groups, len(groups))
+    labels = RowLabels()
+    grouped = None if groups is None else Groups.of(groups, len(groups), labels)
     if grouped:
         grouped.check_for_intervals()
     hosts = Hosts([own_device(xs, ys, inputs, inputs_y)] if mesh is None else [*mesh.devices.flat])
@@ -124,7 +126,7 @@ def sweep(
             repeats=1 + (resamples or 0),
         )
         if resamples:
-            request = rereadable(request, measure, Path(scratch))
+            request = rereadable(request, measure, labels, Path(scratch))
         result, undefined = score(request, store, progress=progress)
         if resamples:
             halves = []

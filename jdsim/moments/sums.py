@@ -8,34 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jdsim.linalg.guards import divide_or_zero
+from jdsim.linalg.guards import Sum, divide_or_zero
 from jdsim.linalg.normalize import Mask, anchor_row, count_rows, keep_rows, scale_for, spread
 from jdsim.linalg.products import matmul, outer
 
 Pair = tuple[int, int]
-
-
-class Sum(NamedTuple):
-    """A running sum and what rounding took from it, so that its error does not grow."""
-
-    value: Float[Array, "*shape"]
-    lost: Float[Array, "*shape"]
-
-    @classmethod
-    def of(cls, value: Float[Array, "*shape"]) -> "Sum":
-        return cls(value, jnp.zeros_like(value))
-
-    def total(self) -> Float[Array, "*shape"]:
-        return self.value + self.lost
-
-    def plus(self, term: Float[Array, "*shape"]) -> "Sum":
-        term = term + self.lost
-        value = self.value + term
-        taken = value - self.value
-        return Sum(value, (self.value - (value - taken)) + (term - taken))
-
-    def times(self, power_of_two: Float[Array, ""]) -> "Sum":
-        return Sum(self.value * power_of_two, self.lost * power_of_two)
 
 
 class Columns(NamedTuple):

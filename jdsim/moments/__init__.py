@@ -9,6 +9,6 @@
 True
 """
 
-from jdsim.streams.accumulate import finalize, init, merge, update
+from jdsim.moments.accumulate import finalize, init, merge, update
 
 __all__ = ["finalize", "init", "merge", "update"]

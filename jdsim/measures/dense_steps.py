@@ -26,6 +26,7 @@ from jdsim.core.arguments import (
     working_dtype,
 )
 from jdsim.core.conversion import for_device
+from jdsim.core.row_labels import RowLabels
 from jdsim.linalg.distances import squared_distances
 from jdsim.linalg.forms import Dense, densify
 from jdsim.linalg.guards import divide_or_zero
@@ -148,6 +149,9 @@ def _rows_that_fit(
 
 
 def _square_matrices(**given: Data) -> list[Checked]:
+    labels = RowLabels()
+    for name, value in given.items():
+        labels.check(value, name, square=True)
     arrays = {name: as_rows(value, name, square=True) for name, value in given.items()}
     check_same_rows({name: array.shape for name, array in arrays.items()})
     return [for_device(array, name) for name, array in arrays.items()]

@@ -26,12 +26,12 @@ from jdsim.core.checks import check_measure
 from jdsim.core.conversion import for_device
 from jdsim.core.measure import Measure
 from jdsim.core.row_labels import RowLabels
-from jdsim.linalg import moments
 from jdsim.linalg.normalize import Mask
 from jdsim.measures.dcka import DCKA
+from jdsim.moments import sums
+from jdsim.moments.scores import Contents, scores
 from jdsim.storage.grid import Match
 from jdsim.storage.sources import stand_in
-from jdsim.streams.moment_scores import Contents, scores
 from jdsim.sweeps.entries import Request, gather
 
 # A sum and its rounding, in the old state, the batch and the new state.
@@ -44,7 +44,7 @@ _FINALIZE_COPIES = 30
 class State:
     """The moments of the rows seen so far. An opaque pytree."""
 
-    moments: moments.Moments
+    moments: sums.Moments
     contents: Contents = field(metadata={"static": True})
 
 
@@ -81,7 +81,7 @@ def init(
             f"{describe_bytes(max_bytes)}. Use pooled layers, smaller inputs, match='layer', or "
             "sweep on a sample of the rows, or raise max_bytes."
         )
-    return State(moments.empty(widths, contents.pairs(), dtype), contents)
+    return State(sums.empty(widths, contents.pairs(), dtype), contents)
 
 
 def update(
@@ -191,12 +191,12 @@ def batch_arrays(
     return [arrays[name] for name in contents.names]
 
 
-_merge = jax.jit(moments.merge)
+_merge = jax.jit(sums.merge)
 
 
 @jax.jit
 def add_rows(state: State, arrays: list[Checked], mask: Mask) -> State:
     dtype = state.moments.rows.value.dtype
     matrices = [as_matrix(array).astype(dtype) for array in arrays]
-    batch = moments.summarize(matrices, state.contents.pairs(), mask)
-    return State(moments.merge(state.moments, batch), state.contents)
+    batch = sums.summarize(matrices, state.contents.pairs(), mask)
+    return State(sums.merge(state.moments, batch), state.contents)

@@ -16,9 +16,9 @@ from jdsim.core.conversion import fits_float32, for_device, offsets, without
 from jdsim.core.measure import Measure
 from jdsim.core.options import attributes
 from jdsim.measures.dcka import DCKA
+from jdsim.moments import accumulate
+from jdsim.moments.scores import Contents, scores
 from jdsim.storage.grid import Match, warn_undefined
-from jdsim.streams import accumulate
-from jdsim.streams.moment_scores import Contents, scores
 
 if TYPE_CHECKING:
     import xarray

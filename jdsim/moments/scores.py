@@ -13,12 +13,12 @@ from jdsim.core import engine, steps
 from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
-from jdsim.linalg import moments
 from jdsim.linalg.decompose import ridged_root, solve_triangular
 from jdsim.linalg.guards import NOISE_ROUNDINGS, eps
 from jdsim.linalg.products import matmul
 from jdsim.linalg.routes import platform
 from jdsim.measures.cka import CKA
+from jdsim.moments import sums
 from jdsim.storage.grid import Grid
 
 Group = tuple[int, ...]
@@ -37,7 +37,7 @@ class Contents(NamedTuple):
     x_groups: tuple[Group, ...]
     y_groups: tuple[Group, ...]
 
-    def pairs(self) -> list[moments.Pair]:
+    def pairs(self) -> list[sums.Pair]:
         """The blocks of moments that the wanted cells need."""
         couples = [(group, group) for group in self.x_groups + self.y_groups]
         couples += [
@@ -54,7 +54,7 @@ class _Summary(NamedTuple):
 
 
 def scores(
-    summed: moments.Moments, contents: Contents
+    summed: sums.Moments, contents: Contents
 ) -> tuple[Float[Array, "..."], dict[str, Bool[Array, ""]]]:
     """The scores, and for each entry whether it is defined."""
     measure = contents.measure.by_method("lowrank")
@@ -64,11 +64,11 @@ def scores(
     padding = {group: widths[group][-1] - contents.widths[group[-1]] for group in groups}
 
     def block(a: Group, b: Group) -> Float[Array, "a b"]:
-        return moments.block(summed, a, b, (padding[a], padding[b]))
+        return sums.block(summed, a, b, (padding[a], padding[b]))
 
     summaries = {
         group: _summarize(
-            measure, widths[group], block(group, group), enough & moments.is_finite(summed, group)
+            measure, widths[group], block(group, group), enough & sums.is_finite(summed, group)
         )
         for group in groups
     }

@@ -1,1 +1,0 @@
-"""Exact scores from batches, in memory that does not grow with the rows."""
