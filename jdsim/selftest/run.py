@@ -75,7 +75,7 @@ def _made_up(n: int, p: int, p0: int) -> Arrays:
 
 def _has_gradient(measure: Measure) -> bool:
     is_ranked = "spearman" in getattr(measure, "correlation", "")
-    return not (is_ranked or type(measure) is MutualKNN)
+    return not (is_ranked or isinstance(measure, MutualKNN))
 
 
 def _errors(measure: Measure, arrays: Arrays) -> tuple[float, float | None]:
