@@ -13,13 +13,11 @@ import torch
 import transformers
 import xarray as xr
 from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.preprocessing import scale
 from training import FROM_SCRATCH, MEMORISING, SCRATCH_WIDTH, from_scratch, memorising
 from workbench import cached, cifar10, image_domain, pick, stack, stsb
 
 from jdsim import capture, models
-from jdsim.capturing.baseline import mean_gram_factor
-from jdsim.capturing.standardizing import standardized
-from jdsim.hub.repeated_blocks import repeated_blocks
 
 ROWS = pick(paper=300, quick=200, smoke=32)
 SEEDS = range(pick(paper=24, quick=12, smoke=6))
@@ -100,12 +98,17 @@ def _collect(run, model, domains):
     return stack("domain", dict(enumerate(map(of_domain, domains))))
 
 
+def _mean_gram_factor(*layers):
+    centered = (np.float64(x) - np.float64(x).mean(0) for x in layers)
+    return square(np.hstack([x / np.linalg.norm(x) for x in centered]) / len(layers) ** 0.5)
+
+
 def _baseline(run, model, domains, seed):
     """What `jdsim.baseline` gives for each view, from one pass of each copy for all of them."""
     keys = jax.random.split(jax.random.key(1000 + seed), COPIES)
     copies = [_collect(run, models.untrained(model, key), domains) for key in keys]
     return xr.apply_ufunc(
-        lambda *layers: mean_gram_factor(layers, "a copy"),
+        _mean_gram_factor,
         *copies,
         input_core_dims=[["row", "column"]] * COPIES,
         output_core_dims=[["row", "column"]],
@@ -134,7 +137,8 @@ def _quarters(model):
     """The last block of each stage of a ResNet, or of each quarter of a transformer."""
     if hasattr(model, "layer4"):
         return [f"layer{depth}" for depth in DEPTHS]
-    blocks = repeated_blocks(model)
+    name, found = next(m for m in model.named_modules() if isinstance(m[1], torch.nn.ModuleList))
+    blocks = [f"{name}.{index}" for index in range(len(found))]
     return [blocks[-(-len(blocks) * depth // len(DEPTHS)) - 1] for depth in DEPTHS]
 
 
@@ -162,7 +166,7 @@ def _run_language(model, sentences, tokenizer):
     )
     pooling = {"pool": "mean", "pool_mask": lambda attention_mask, **_: attention_mask}
     layers = capture(model, batches, layers=_quarters(model), **pooling)
-    return [{"raw": a, "standardised": standardized(a)} for a in layers.values()]
+    return [{"raw": a, "standardised": scale(np.float64(a))} for a in layers.values()]
 
 
 @cached(ROWS, COPIES, SIZE)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 from cases import assert_close
+from PIL import Image
 from sklearn.datasets import load_sample_images
 
 from jdsim import CKA, capture, models, sweep
@@ -87,18 +88,35 @@ def test_encoder(name):
     assert_agrees("mean", pooled, np.mean(theirs[-1].numpy(), 1, where=mask[..., None]))
 
 
-def test_the_readme_puts_a_trained_pair_above_untrained_ones(tmp_path, monkeypatch):
+def run_example(page, containing):
+    text = (Path(__file__).parents[1] / page).read_text(encoding="utf-8")
+    examples, names = re.findall(r"^```py\n(.*?)^```", text, re.DOTALL | re.MULTILINE), {}
+    exec(next(one for one in examples if containing in one), names)
+    return names
+
+
+def test_the_readme(tmp_path, monkeypatch):
+    import timm
+
     monkeypatch.chdir(tmp_path)
-    readme = (Path(__file__).parents[1] / "README.md").read_text(encoding="utf-8")
-    names = {}
-    exec(re.search(r"^```py\n(.*?)^```", readme, re.DOTALL | re.MULTILINE)[1], names)
-    scores, null = names["scores"], names["null"]
-    print(scores.values, np.diag(null.min("pair")), np.diag(null.max("pair")))
-    assert (scores.values > np.diag(null.max("pair"))).all()
-    x, y = (
-        capture(names[m], names["images"], layers=n)[n]
-        for m, n in [("a", "block2"), ("b", "block3")]
-    )
-    z, z_y = (next(iter(own.values())) for own in names["confounders"].values())
-    assert_close(scores[0], reference.dcka(x, y, z, z_y), 1e-5)
+    names = run_example("README.md", "jdsim.compare")
+    result = names["result"]
+    print(result.to_dataframe().to_string())
     assert (tmp_path / "scores.png").exists()
+
+    def pooled(name, layer):
+        model = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
+        settings = timm.data.resolve_model_data_config(model) | {"input_size": (3, 32, 32)}
+        images = map(timm.data.create_transform(**settings), map(Image.fromarray, names["tiles"]))
+        return capture(model, np.stack(list(images)), layers=layer)[layer].mean((2, 3))
+
+    last = result.isel(layer=-1)
+    layers = map(pooled, names["models"], (last.x.item(), last.y.item()))
+    assert_close(last.CKA, reference.cka(*layers), 1e-5)
+
+
+def test_the_distilled_student_comes_near_its_teacher():
+    names = run_example("docs/training.md", "jdsim.torch.capture")
+    before, after = names["before"], names["held_out"]()
+    print(before, after)
+    assert after > before + 0.2

@@ -110,14 +110,6 @@ def baseline(
     return (outputs, result) if capture_options.get("return_output") else result
 
 
-def mean_gram_factor(copies: Sequence[Checked], name: str) -> Float[np.ndarray, "n columns"]:
-    """The baseline of one layer, from that layer in each copy."""
-    mean = _MeanGram(copies[0], len(copies), None)
-    for layer in copies:
-        mean.add(layer, name)
-    return mean.factor()
-
-
 class Baselines:
     """The baselines of any subset of some copies. Each copy's Gram is formed only once."""
 

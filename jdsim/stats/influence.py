@@ -56,17 +56,13 @@ def influence(
     if groups is not None:
         grouped = Groups.of(groups, len(effects))
         effects = jax.ops.segment_sum(effects, grouped.of_row, len(grouped.sizes))
-        dim, labels = (
-            "group",
-            np.array(groups.tolist() if hasattr(groups, "detach") else groups)[grouped.place == 0],
-        )
+        given = np.array(groups.tolist() if hasattr(groups, "detach") else groups)
+        dim, labels = "group", given[grouped.place == 0]
     else:
         found = (index for one in (x, y) for index in indexes(one)[:1] if index is not None)
         index = next((index for index in found if not is_default(index)), None)
-        dim, labels = (
-            getattr(index, "name", None) or "row",
-            None if index is None else index.to_numpy(),
-        )
+        dim = getattr(index, "name", None) or "row"
+        labels = None if index is None else index.to_numpy()
     if labels is None or isinstance(effects, jax.core.Tracer):
         return effects
     import xarray
