@@ -43,8 +43,8 @@ def test_cknna_with_a_mask_and_its_gradient():
     mask = np.arange(60) % 4 != 0
     padded, step = np.where(mask[:, None], X, np.nan), 1e-6 * np.float64(gaussian(45, 20))
     value, gradient = jax.value_and_grad(lambda x: CKNNA(k=5)(x, Y, mask=mask))(padded)
-    assert_close(value, cknna(X[mask], Y[mask], 5), 1e-5)
-    up, down = (cknna(X[mask] + s, Y[mask], 5) for s in (step, -step))
+    assert_close(value, cknna(X[mask], Y[mask], k=5), 1e-5)
+    up, down = (cknna(X[mask] + s, Y[mask], k=5) for s in (step, -step))
     assert np.sum(gradient[mask] * step) == pytest.approx((up - down) / 2, rel=1e-3)
     assert not gradient[~mask].any()
 

@@ -112,6 +112,7 @@ def test_against_float64_on_hard_data(measure):
 
 
 @every
+@pytest.mark.filterwarnings("ignore:CCA.* keeps")
 def test_layers_wider_than_they_are_tall(measure):
     x, y, z = triple(41, 100, 70, 50)
     if measure in (CCA(), CCA(weighted=True), Deconfounded(CCA(weighted=True))):
@@ -120,6 +121,7 @@ def test_layers_wider_than_they_are_tall(measure):
         assert_exact(measure, x, y, z)
 
 
+@pytest.mark.filterwarnings("ignore:CCA.* keeps")
 def test_what_means_nothing_is_never_one():
     x, y = gaussian(2, 41, 100)
     assert np.isnan(CCA(variance=0.9999)(x, y))

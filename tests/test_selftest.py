@@ -6,7 +6,7 @@ import jax
 import pytest
 from typer.testing import CliRunner
 
-from jdsim import CKA
+import jdsim
 from jdsim.cli import app
 from jdsim.linalg import inner_table
 from jdsim.linalg.guards import with_gradient_of
@@ -21,11 +21,11 @@ from jdsim.selftest import run
 @pytest.mark.slow
 def test_the_exit_status(fault, status, monkeypatch):
     @dataclass(frozen=True, kw_only=True, repr=False)
-    class Faulty(CKA):
+    class CKA(jdsim.CKA):  # the reference is found by this name
         def score(self, a, b):
             return fault(super().score(a, b))
 
-    measure = Faulty()
+    measure = CKA()
     arrays = run._made_up(30, 5, 4)
     check = "CKA", (30, 5, 4), 1e-5, lambda: run._errors(measure, arrays)
     monkeypatch.setattr(run, "_checks", lambda: [check])
@@ -33,7 +33,7 @@ def test_the_exit_status(fault, status, monkeypatch):
     monkeypatch.setattr(run, "_SMALL_TABLES", [])
     result = CliRunner().invoke(app, ["selftest", "--small"], catch_exceptions=False)
     assert result.exit_code == status
-    assert ("WRONG" in result.output) == bool(status)
+    assert ("**WRONG**" in result.output) == bool(status)
     assert jax.devices()[0].device_kind in result.output
 
 

@@ -92,7 +92,7 @@ def test_each_unordered_pair_is_computed_once(tmp_path, work):
 
 
 def test_matching_layers_costs_those_pairs_alone(tmp_path, work):
-    models = {step: {"a": X**step, "b": OTHER**step, "unmatched": Y} for step in (1, 2)}
+    models = {step: {"a": X**step, "b": OTHER**step, "unmatched": Y} for step in (2, 3)}
     final = OnDemand({"b": X, "a": OTHER, "extra": Y})
     scores = sweep(models, final, inputs=Z, match="layer", store=tmp_path)
     assert scores.dims == ("x_model", "layer")

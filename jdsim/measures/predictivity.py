@@ -165,8 +165,9 @@ def _has_repeats(rows: Float[np.ndarray, "n p"]) -> bool:
     if rows.shape[1] < _MIN_WIDTH or (np.count_nonzero(rows, axis=1) <= 2).all():
         return False
     # Beside one massive column, all rows would lie on a line, and so be close by chance.
-    largest = np.abs(rows).max(0)
-    rows = rows / np.where(largest > 0, largest, 1)
+    # A column's size is taken from below its top, which one massive row would set.
+    high, largest = np.quantile(np.abs(rows), [0.9, 1], axis=0, method="lower")
+    rows = rows / np.select([high > 0, largest > 0], [high, largest], 1)
     probes, norms = slice(None, None, -(-len(rows) // _PROBES)), np.sum(rows**2, axis=1)
     squared = norms[probes, None] + norms - 2 * rows[probes] @ rows.T
     far = max(1, min(_NEIGHBOUR, len(rows) // 2))

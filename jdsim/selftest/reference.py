@@ -196,9 +196,12 @@ def mutualknn(x: Values, y: Values, *, k: int = 10) -> float:
 
 def cknna(x: Values, y: Values, *, k: int = 10) -> float:
     def cosines_and_marks(a: Values) -> tuple[Values, Values]:
-        distances = squareform(pdist(rows(a), "cosine"))
-        order = np.argsort(distances + np.diag(np.full(len(a), np.inf)), kind="stable")
-        return 1 - distances, np.argsort(order) < k
+        products = rows(a) @ rows(a).T
+        norms = np.diag(products)
+        # Without a root, equal cosines of whole numbers stay equal.
+        nearness = products * np.abs(products) / norms - np.diag(np.full(len(a), np.inf))
+        order = np.argsort(-nearness, kind="stable")
+        return products / np.sqrt(np.outer(norms, norms)), np.argsort(order) < k
 
     def hsic(first: Values, second: Values) -> float:
         (a, in_a), (b, in_b), n = cosines_and_marks(first), cosines_and_marks(second), len(first)
@@ -256,6 +259,8 @@ def score(measure: Any, x: Values, y: Values, inputs: Any = None, inputs_y: Any 
         sides = (x, inputs), (y, inputs if inputs_y is None else inputs_y)
         return score(measure.measure, *(residual_features(*s, measure.directions) for s in sides))
     options = dataclasses.asdict(measure)
+    if options.pop("groups", None):
+        raise NotImplementedError("the reference leaves out single rows, and no groups.")
     for unused in ("method", "ranking", "max_bytes", "features"):
         options.pop(unused, None)
     confounders = (inputs, inputs_y) if measure.deconfounded else ()
