@@ -5,6 +5,7 @@ a `Form`: dense, or a factor that stands for it. Eq. 3 to 8 concern one layer al
 norm in Eq. 10. That leaves one inner product for each pair of layers.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -13,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg import psd_eigh, psd_lowrank, psd_polynomial
 from jdsim.linalg.centering import double_center, u_center
-from jdsim.linalg.forms import Dense, Factor, Form, Normed, densify, inner, squared_norm
+from jdsim.linalg.forms import Dense, Diagonal, Factor, Form, Normed, densify, inner, squared_norm
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero, with_gradient_of
 from jdsim.linalg.normalize import Flag, Mask
 from jdsim.linalg.psd_lowrank import InputBasis
@@ -30,14 +31,15 @@ def residual(k: Form, k0: Form) -> Form:
     return subtract(k, slope(k, k0), k0)
 
 
-def slope(k: Form, k0: Form) -> Scalar:
+def slope(k: Form, k0: Form | Diagonal) -> Scalar:
     """Eq. 4 and 5: the least-squares α = ⟨K⁰, K⟩ / ⟨K⁰, K⁰⟩, or 0 if K⁰ is zero."""
     return divide_or_zero(inner(k, k0), squared_norm(k0))
 
 
 def positive_part(dk: Matrix, solver: Solver, rank: int) -> Matrix:
     """Eq. 7: QΛ₊Qᵀ, which is dK without its negative eigenvalues. At most `rank` are positive."""
-    solvers = {"eigh": partial(psd_eigh.project, rank=rank), "polynomial": psd_polynomial.project}
+    by_eigh = partial(psd_eigh.project, rank=rank)
+    solvers: dict[str, Callable] = {"eigh": by_eigh, "polynomial": psd_polynomial.project}
     if solver != "auto":
         return solvers[solver](dk)
     # Left until lowering, so that a program which is exported for another platform suits that one.

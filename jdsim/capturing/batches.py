@@ -41,7 +41,7 @@ class Batch(NamedTuple):
     @property
     def packed_patches(self) -> np.ndarray | None:
         """How many patches each image has, if they all lie along one axis, as in Qwen2-VL."""
-        grid = self.kwargs.get("grid_thw", self.kwargs.get("image_grid_thw"))
+        grid: Any = self.kwargs.get("grid_thw", self.kwargs.get("image_grid_thw"))
         return np.prod(grid.tolist(), axis=1) if hasattr(grid, "detach") else None
 
     @property
@@ -113,7 +113,8 @@ class Remembered:
         if self._items is not None:
             yield from self._items
             return
-        items, size = [], 0
+        items: list = []
+        size = 0
         for item in self._read():
             size += _bytes(item)
             items = [*items, item] if size <= _REMEMBERED_BYTES else []

@@ -161,9 +161,9 @@ class Capturer:
         check_pool(pool, pool_mask is not None, grid)
         check_flags(standardize=standardize)
         cells = None if grid is None else tuple(grid)
+        selectors, layouts = as_selectors(layers), as_layouts(axes)
         self._wanted = Wanted(
-            *(as_selectors(layers), as_layouts(axes), pool),
-            *(return_output, update_state, cells, main_output),
+            selectors, layouts, pool, return_output, update_state, cells, main_output
         )
         self._given = Batch(args, dict(model_kwargs or {}), pool_mask)
         self._cutting = batch_size, batch_args
@@ -185,9 +185,9 @@ class Capturer:
         else:
             captured = self._write(Path(out), passes, record)
         if self._wanted.pool in SEVERAL_ROWS:
-            self.groups = np.sort(max(record.examples(self._order), key=len))
-        if self._wanted.pool == "words" and len(self.groups) <= record.rows:
-            record.notices[_ONE_WORD_NOTICE] = None
+            self.groups = groups = np.sort(max(record.examples(self._order), key=len))
+            if self._wanted.pool == "words" and len(groups) <= record.rows:
+                record.notices[_ONE_WORD_NOTICE] = None
         if record.training and not self._wanted.update_state:
             warnings.warn(
                 f"the model is in training mode, so {' and '.join(sorted(record.training))} will "

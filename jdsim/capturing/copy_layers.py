@@ -53,7 +53,8 @@ class Copies:
         self._randomize = with_example(randomize, model, self._run)
 
     def run_in_batches(self, batch_size: int) -> None:
-        self._run = Capturer(*self.args, **self.options | {"batch_size": batch_size})
+        options: dict[str, Any] = self.options | {"batch_size": batch_size}
+        self._run = Capturer(*self.args, **options)
 
     def capture(self, key: PRNGKeyArray, out: Path | None = None) -> Any:
         return self._run(self._randomize(self.model, key), out)

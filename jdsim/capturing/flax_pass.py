@@ -62,7 +62,8 @@ def run(model: nnx.Module | linen.Module, wanted: Wanted, batch: Batch) -> Pass:
     mutable = scope.mutable if scope else None
     program = _Program(graph, module, mutable, wanted, batch.rows, _picture(wanted, state, batch))
     # A GPU would otherwise round products to TF32. A training step keeps the user's own speed.
-    is_chosen = wanted.update_state or jax.config.jax_default_matmul_precision is not None
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    is_chosen = wanted.update_state or precision is not None
     with contextlib.nullcontext() if is_chosen else jax.default_matmul_precision("highest"):
         output, layers, changed, training = _compiled(program, state, batch.pool_mask)
     if wanted.update_state and scope:

@@ -60,7 +60,7 @@ class Watcher:
                 # Code that was compiled before the hooks came would pass them by.
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             # Replicas would run the hooks in several threads, each on a part of the batch.
-            whole = model.module if isinstance(model, nn.DataParallel) else model
+            whole: Any = model.module if isinstance(model, nn.DataParallel) else model
             call = whole.get_encoder() if method == "encoder" else getattr(whole, method)
             return call(*self._batch.args, **self._batch.kwargs)
 

@@ -16,7 +16,7 @@ def warn_of_nan_columns(array: Any, given: Any, name: str) -> None:
         return
     # Nearly always one row settles it, and an accelerator then sends no more.
     part = array.addressable_data(0) if isinstance(array, jax.Array) else array
-    if isinstance(part, jax.Array) and part.device.platform != "cpu":
+    if isinstance(part, jax.Array) and next(iter(part.devices())).platform != "cpu":
         with jax.ensure_compile_time_eval():
             part = part[:1]
     if not np.isnan(np.asarray(part)[:1]).any():
@@ -24,7 +24,7 @@ def warn_of_nan_columns(array: Any, given: Any, name: str) -> None:
     is_missing = np.isnan(np.asarray(array)).all(0)
     if 0 < len(missing := np.flatnonzero(is_missing)) < is_missing.size:
         labels = indexes(given)[1:]
-        columns = labels[0][missing] if len(labels) == 1 and labels[0] is not None else missing
+        columns: Any = labels[0][missing] if len(labels) == 1 and labels[0] is not None else missing
         warnings.warn(
             f"{name} is NaN in every row of column{'s' * (len(missing) > 1)} "
             f"{some(columns.tolist())}, so its scores are NaN. Drop such columns, as with "

@@ -175,7 +175,8 @@ def compare(
         trained, each_groups, architectures = zip(*passes.trained(subjects), strict=True)
         groups = _same_rows(subjects, trained, each_groups, pool)
         _check_fits(trained, networks, parse_memory(memory, [current_device()]))
-        matched = match and matched_layers(list(map(list, trained)), match, is_pair=not is_many)
+        layer_names = list(map(list, trained))
+        matched = matched_layers(layer_names, match, is_pair=not is_many) if match else None
         on_rows = partial(chosen.for_rows, groups=groups)
         further = members_of(map_named(on_rows, inputs, "inputs"))
         further_y = members_of(map_named(on_rows, inputs_y, "inputs_y")) or further

@@ -181,9 +181,8 @@ class Comparison:
         starts = np.flatnonzero(np.diff(self.x.owners, prepend=-1))
 
         def sums(scores: Table, high: Table) -> tuple[np.ndarray, np.ndarray]:
-            best = calibrated_score(
-                *(np.fmax.reduceat(a, starts, 1) for a in (scores, high)), highest
-            )
+            own, chance = (np.fmax.reduceat(a, starts, 1) for a in (scores, high))
+            best = calibrated_score(own, chance, highest)
             total = np.add.reduceat(np.nan_to_num(best), starts)
             return total, np.add.reduceat(1 * ~np.isnan(best), starts)
 

@@ -1,7 +1,5 @@
 """An SVD that keeps the weak directions beside a few massive rows or columns."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -33,18 +31,19 @@ def graded_svd(x: Float[Array, "n p"], mask: Mask) -> Svd:
 
     def again(_: Svd) -> Svd:
         is_strong = first.values > _STRONG * first.values[0]
-        left, _, right = _only(first, is_strong)
+        strong = _only(first, is_strong)
+        left, right = strong.left, strong.right
 
         def without_strong(columns: Float[Array, "n l"]) -> Float[Array, "n l"]:
             columns = keep_rows(columns - columns.sum(0) / count_rows(x, mask), mask)
             return columns - matmul(left, matmul(left.T, columns))
 
-        rest = without_strong(x)
-        rest = svd(without_strong(rest - matmul(matmul(rest, right), right.T)))
+        others = without_strong(x)
+        rest = svd(without_strong(others - matmul(matmul(others, right), right.T)))
         rest = _only(rest._replace(left=without_strong(rest.left)), rest.resolved & is_real(rest))
         # The weak directions follow the strong ones.
         weak = (jnp.roll(part, is_strong.sum(), axis=-1) for part in rest)
-        return Svd(*map(partial(jnp.where, is_strong), first, weak))
+        return Svd(*(jnp.where(is_strong, a, b) for a, b in zip(first, weak, strict=True)))
 
     first = svd(x)
     is_weak = is_real(first) & (first.values < _WEAK * first.values[0])

@@ -153,7 +153,8 @@ def _backward(saved: tuple, of_factor: Factor) -> tuple[Factor, Array, Form, Non
     def pairing(k: Factor, alpha: Float[Array, ""], k0: Form) -> Float[Array, ""]:
         return inner(cotangent, k) - alpha * inner(cotangent, k0)
 
-    return *jax.grad(pairing, argnums=(0, 1, 2))(k, alpha, k0), None
+    of_k, of_alpha, of_k0 = jax.grad(pairing, argnums=(0, 1, 2))(k, alpha, k0)
+    return of_k, of_alpha, of_k0, None
 
 
 positive_part.defvjp(_forward, _backward)

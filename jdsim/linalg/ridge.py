@@ -62,7 +62,7 @@ def group_blocks(x: Axes, groups: Int[np.ndarray, " n"], mask: Mask) -> list[Blo
     for bits in sorted({len(one).bit_length() for one in members}):
         alike = [one for one in members if len(one).bit_length() == bits]
         m = max(map(len, alike))
-        rows = jnp.array(np.int32([[*one, *[len(groups)] * (m - len(one))] for one in alike]))
+        rows = jnp.array(np.array([[*one, *[len(groups)] * (m - len(one))] for one in alike], "i4"))
         leverage, vectors = jax.vmap(lambda own: eigh(outer(own)))(_take(span, rows))
         slack = jnp.where(1 - leverage > NOISE_ROUNDINGS * eps(basis), 1 - leverage, 0)
         blocks.append(Block(rows, slack, vectors))

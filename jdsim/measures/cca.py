@@ -140,7 +140,7 @@ def _directions(x: Float[np.ndarray, "n p"], variance: float | None) -> int:
     x /= np.where(largest > 0, largest, 1)
     shares = np.linalg.eigvalsh(x.T @ x if x.shape[1] < len(x) else x @ x.T)[::-1]
     is_needed = shares.cumsum() - shares < (variance or 1) * shares.sum()
-    return np.count_nonzero(is_needed & (shares > 1e-10 * shares[0]))
+    return int(np.count_nonzero(is_needed & (shares > 1e-10 * shares[0])))
 
 
 def _weights(cross: Float[Array, "k l"], x: _Span) -> Float[Array, " m"]:
@@ -149,6 +149,7 @@ def _weights(cross: Float[Array, "k l"], x: _Span) -> Float[Array, " m"]:
     Tied correlations fix only the span of their variates. Each then gets the mean over all unit
     vectors u in that span of m directions: E|u·c| = ‖c‖ Γ(m/2) / (√π Γ((m + 1)/2)).
     """
+    assert x.coordinates is not None
     rows, columns = cross.shape
     # Ties and the derivative need the directions of x that have no partner too.
     square = jnp.pad(cross, ((0, 0), (0, max(0, rows - columns))))

@@ -37,7 +37,7 @@ class _Grouped(NamedTuple):
 
 class _ManyAxes(FiniteEmbeddings):
     def is_defined(self, value: Axes | _Grouped) -> Flag:
-        return getattr(value, "axes", value).values[0] > 0
+        return (value.axes if isinstance(value, _Grouped) else value).values[0] > 0
 
     def reordering(self, value: Axes | _Grouped, n: int) -> Reorder | None:
         if isinstance(value, _Grouped):

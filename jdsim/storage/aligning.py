@@ -117,7 +117,8 @@ def _common(found: list[_Rows]) -> list[str]:
                 f"{some(rows.labels)}, and they have {some(common)}."
             )
         common = [label for label in common if label in labels]
-    kept, dropped = set(common), {}
+    kept = set(common)
+    dropped: dict[str, str] = {}
     for rows in found:
         if lost := [label for label in rows.labels if label not in kept]:
             dropped.setdefault(some(lost), rows.name)

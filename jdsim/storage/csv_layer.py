@@ -49,7 +49,7 @@ def read_table(path: Path, names: Sequence[str], header: bool | None) -> pandas.
         refuse_unnamed_ids(values, [titles[i] for i in kept])
         pass_over(path, "columns of ids or labels", [titles[i] or "the first" for i in others])
     ids = [i for i in others if i not in kept and (i in text or is_id(titles[i]))]
-    index = row_labels([(titles[i], cells[:, i]) for i in ids])
+    index = row_labels([(titles[i], list(cells[:, i])) for i in ids])
     # The header of a square table may label the same examples, as that of an RDM does.
     columns = [titles[i] for i in kept]
     is_labelled = has_header and len(columns) == len(values)
@@ -170,7 +170,7 @@ def _ask_if_unusual(cells: np.ndarray) -> bool:
         is_even = is_rising & np.isclose(steps, steps[:, :1], rtol=1e-2).all(1)
         top = values[1:].max(0)
         is_far = np.mean(values[0] - top > top - values[1:].min(0)) > 0.5
-    traits = [
+    traits: list = [
         is_whole & (steps.any(1) | (width == 1)),
         is_rising & (width >= _MIN_RISING),
         is_even & (width > 2),

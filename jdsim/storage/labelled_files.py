@@ -1,6 +1,6 @@
 """Parquet and netCDF files, whose rows keep their labels."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def read_netcdf(path: Path) -> Contents:
     def opened() -> xarray.Dataset:
         return xarray.open_dataset(path, decode_times=False, decode_timedelta=False)
 
-    def read(name: str) -> xarray.DataArray:
+    def read(name: Hashable) -> xarray.DataArray:
         with opened() as file:
             return file[name].load()
 

@@ -69,7 +69,9 @@ def _sparse_shape(group: Any) -> tuple[int, int]:
 
 def _sparse(group: Any) -> np.ndarray:
     # A matrix of zeros alone has no entries.
-    values, rows = (group[name][()] if name in group else [] for name in ("data", "ir"))
+    values, rows = (
+        group[name][()] if name in group else np.zeros(0, int) for name in ("data", "ir")
+    )
     matrix = scipy.sparse.csc_array((values, rows, group["jc"][()]), _sparse_shape(group), float)
     matrix.check_format()
     return matrix.toarray()

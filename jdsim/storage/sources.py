@@ -37,10 +37,10 @@ class Source:
     is_in_memory: bool = False
 
 
-class Archive(Mapping[Hashable, Data]):
+class Archive(Mapping[Any, Data]):
     """A file of named arrays that knows their shapes without reading them."""
 
-    def __init__(self, sources: Mapping[Hashable, Source]) -> None:
+    def __init__(self, sources: Mapping[Any, Source]) -> None:
         self.sources = sources
 
     def __getitem__(self, name: Hashable) -> Data:
@@ -84,7 +84,7 @@ def unstacked(sources: dict[tuple, Source], kind: Any) -> dict[tuple, Source]:
         like = stand_in(stack.preview.shape[1:], np.asarray(read(stack)[i]).dtype)
         return Source(f"{stack.name}[{i}]", lambda: read(stack)[i], like)
 
-    found = {}
+    found: dict[tuple, Source] = {}
     for (*model, name), source in sources.items():
         shape = tuple(getattr(source.preview, "shape", ()))
         if could_be_stack(kind, shape) and is_stack(kind, read(source)):

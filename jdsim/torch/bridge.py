@@ -128,7 +128,7 @@ class _Followed(torch.autograd.Function):
     def backward(ctx: Any, *weights: Tensor | None) -> tuple[Tensor | None, ...]:
         given = [weight for weight in weights if weight is not None]
         if not given:
-            gradients = [None] * len(ctx.gradients)
+            gradients: list = [None] * len(ctx.gradients)
         elif len(given) == 1 and weights[0] is not None:
             gradients = [weights[0] * gradient for gradient in ctx.gradients]
         else:
