@@ -77,7 +77,7 @@ def test_an_undefined_layer_spoils_only_its_own_cells(tmp_path):
     with pytest.warns(RuntimeWarning, match=r"NaN, for xs\['weak'\]\."):
         result = run(XS | {"weak": 0 * X})
     scores = tables(CKA())[:, :2]
-    assert result.sel(x="weak")[["score", "calibrated", "pvalue"]].to_array().isnull().all()
+    assert result.sel(x="weak")[["score", "calibrated", "pvalue"]].to_dataarray().isnull().all()
     assert_close(result.calibrated[:2], by_formula(scores)[1], 1e-5)
     assert_close(result.summary_calibrated, by_formula(scores.max((1, 2)))[1], 1e-5)
     result.to_netcdf(tmp_path / "result.nc")

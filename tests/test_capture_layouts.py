@@ -10,6 +10,7 @@ from jdsim import capture, dcka_loss, dcka_regularizer
 
 torch = pytest.importorskip("torch")
 timm, transformers = map(pytest.importorskip, ["timm", "transformers"])
+pytestmark = pytest.mark.slow
 nn, data = torch.nn, torch.utils.data
 
 
@@ -66,7 +67,6 @@ SWIN = {"embed_dim": 8, "depths": (2, 2), "num_heads": (1, 2), "window_size": 4,
         ("mixer_s32_224", {"img_size": 64}, 64, {"blocks.0": 1, "stem": 1}),
     ],
 )
-@pytest.mark.slow
 def test_timm(architecture, options, side, layers):
     model = timm.create_model(architecture, **options).eval()
     for name, positions in layers.items():
@@ -81,7 +81,6 @@ def test_timm(architecture, options, side, layers):
         ("llama", TEXT, ["layers.0.mlp.act_fn", "layers.1", "norm"]),
     ],
 )
-@pytest.mark.slow
 def test_transformers_with_as_many_examples_as_tokens_and_features(kind, sizes, layers):
     model, ids = from_config(kind, **sizes), torch.randint(50, (16, 16))
     for name in layers:
@@ -185,7 +184,6 @@ def test_what_makes_rows_incomparable_is_warned_of():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.slow
 def test_wrapped_models():
     model, x = TokenFirst().eval(), torch.randn(4, 3, 6)
     wanted, compiled = hooked(model, "block", x).mean(0), torch.compile(model, backend="eager")

@@ -11,6 +11,7 @@ from test_capture import assert_layers
 from jdsim import capture
 
 torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.slow
 nn = torch.nn
 
 
@@ -131,7 +132,6 @@ def test_no_tf32_unless_asked(request, is_asked):
     assert torch.backends.cudnn.allow_tf32
 
 
-@pytest.mark.slow
 def test_flax_is_not_imported():
     program = """
 import sys, jax, jdsim, torch

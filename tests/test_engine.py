@@ -262,6 +262,7 @@ def test_a_mixin_inside_and_on_a_deconfounded_measure():
         assert_close(pairwise([X], [Y, Y**2], inputs=Z, measure=measure), wanted, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_cuda_tensor_comes_over_by_dlpack(monkeypatch):
     """A CPU tensor that claims to be on a GPU, and a JAX that calls its CPU one."""
     torch = pytest.importorskip("torch")

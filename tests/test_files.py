@@ -142,13 +142,14 @@ def test_notes_and_scores_beside_tables_are_no_layers():
     assert_layers(io.load("."), {"x": X})
 
 
+@pytest.mark.slow
 def test_what_else_matlab_saves():
     others = {"rate": 2.5, "empty": np.zeros((0, 0)), "name": "cat"}
     scipy.io.savemat("old.mat", {"x": X, "sparse": scipy.sparse.csc_array(Y * 1.0), **others})
     with pytest.warns(UserWarning, match="old.mat: name, rate, empty"):
         assert_layers(io.load("old.mat"), {"x": X, "sparse": Y})
     with pytest.warns(UserWarning, match="in xs: 'sparse', 'rate', 'empty', 'name'"):
-        scores = sweep(scipy.io.loadmat("old.mat"), {"y": Y}, measure=CKA())
+        scores = sweep(scipy.io.loadmat("old.mat", spmatrix=False), {"y": Y}, measure=CKA())
     assert_close(scores, [[reference.cka(X, Y)]], 1e-5)
 
     sparse = scipy.sparse.csc_array(Y)
@@ -168,7 +169,9 @@ def test_what_else_matlab_saves():
 
 def test_a_mat_file_is_loaded_once(monkeypatch):
     calls, loadmat = [], scipy.io.loadmat
-    monkeypatch.setattr(scipy.io, "loadmat", lambda path: calls.append(path) or loadmat(path))
+    monkeypatch.setattr(
+        scipy.io, "loadmat", lambda path, **k: calls.append(path) or loadmat(path, **k)
+    )
     layers = {f"layer{i}": X + i for i in range(465)}
     scipy.io.savemat("a.mat", {"net": layers})
     loaded = io.load("a.mat")
@@ -177,6 +180,7 @@ def test_a_mat_file_is_loaded_once(monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.slow
 def test_hdf5_links():
     h5py = pytest.importorskip("h5py")
     with h5py.File("far.h5", "w") as far, h5py.File("a.h5", "w") as file:
@@ -204,6 +208,7 @@ def test_columns_by_name_and_ids_in_another_order():
         sweep(io.load("x.csv"), io.load("y.csv"), measure=CKA())
 
 
+@pytest.mark.slow
 def test_matlab_and_hdf5():
     h5py = pytest.importorskip("h5py")
     scipy.io.savemat("a.mat", {"x": X, "names": ["cat", "dog"], "deep": {"y": Y}})
@@ -227,6 +232,7 @@ def test_matlab_and_hdf5():
             io.load(name)
 
 
+@pytest.mark.slow
 def test_torch_files_and_no_code_runs():
     torch = pytest.importorskip("torch")
     half = torch.tensor(X).bfloat16()

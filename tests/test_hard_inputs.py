@@ -74,6 +74,7 @@ def test_large_integers_do_not_wrap():
     assert_close(jdsim.cka(np.array([1, 2, 3, 4]) << 40, [1, 3, 2, 4]), 0.64, 1e-6)
 
 
+@pytest.mark.slow
 def test_torch_tensors():
     torch = pytest.importorskip("torch")
     x, y, z = map(torch.tensor, triple())

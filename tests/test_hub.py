@@ -24,6 +24,7 @@ from jdsim.selftest import reference
 
 torch = pytest.importorskip("torch")
 timm, transformers = map(pytest.importorskip, ["timm", "transformers"])
+pytestmark = pytest.mark.slow
 
 from safetensors.torch import save_file  # noqa: E402
 
@@ -76,7 +77,6 @@ def work_in(store):
     return {path: path.stat().st_mtime_ns for path in files if path.parent != store}
 
 
-@pytest.mark.slow
 def test_text_against_a_reference_and_resuming(site, tmp_path):
     options = {"networks": 3, "batch_size": 8, "store": tmp_path}
     result = jdsim.compare(site / "a", site / "b", site / "lines.txt", **options)
@@ -100,7 +100,6 @@ def test_text_against_a_reference_and_resuming(site, tmp_path):
     assert work_in(tmp_path) == before
 
 
-@pytest.mark.slow
 def test_many_models_from_the_command_line(site, tmp_path, monkeypatch):
     shutil.copytree(site / "a", tmp_path / "c")
     np.save(tmp_path / "lengths.npy", [len(line) for line in LINES])
@@ -124,7 +123,6 @@ def run(site, monkeypatch, line):
     return CliRunner().invoke(app, line.split(), catch_exceptions=False)
 
 
-@pytest.mark.slow
 def test_images_from_the_command_line(site, tmp_path, monkeypatch):
     outputs = f"--out {tmp_path}/s.nc --plot {tmp_path}/s.svg"
     result = run(site, monkeypatch, f"compare resnet vit --data photos --networks 2 {outputs}")
@@ -201,13 +199,11 @@ def test_images_as_a_viewer_shows_them(tmp_path):
         ("densenet121", "features.denseblock1", 7),
     ],
 )
-@pytest.mark.slow
 def test_repeated_blocks(architecture, first, count):
     blocks = repeated_blocks(timm.create_model(architecture))
     assert (blocks[0], len(blocks)) == (first, count)
 
 
-@pytest.mark.slow
 def test_fast_passes_fall_back_where_rounding_would_move_the_scores(monkeypatch):
     # As on a CPU that has bfloat16 in hardware. This one emulates it.
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)

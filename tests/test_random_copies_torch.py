@@ -13,6 +13,7 @@ from jdsim.selftest import reference
 
 torch = pytest.importorskip("torch")
 timm, torchvision, transformers = map(pytest.importorskip, ["timm", "torchvision", "transformers"])
+pytestmark = pytest.mark.slow
 nn = torch.nn
 
 KEY = jax.random.key(0)

@@ -169,6 +169,7 @@ def as_csv(rdms, names, **options):
         lambda rdms, names: {"y": xarray.DataArray(rdms, [("s", [1]), ("a", names), ("b", names)])},
     ],
 )
+@pytest.mark.slow
 def test_one_rdm_in_two_orders(saved):
     xs = {"x": pandas.DataFrame(RDM, IDS[:30], IDS[:30])}
     ys = saved([RDM[ORDER][:, ORDER]], IDS[ORDER])
@@ -178,6 +179,7 @@ def test_one_rdm_in_two_orders(saved):
     assert_close(sweep(*align(ys, xs), measure=RDMS), [[1]], 1e-5)
 
 
+@pytest.mark.slow
 def test_a_stack_gives_a_score_for_each_subject():
     subjects = np.float32([squareform(pdist(X[:30] + gaussian(30, 20, seed=i))) for i in range(3)])
     wanted = [scipy.stats.spearmanr(squareform(s), squareform(RDM)).statistic for s in subjects]

@@ -85,6 +85,7 @@ def test_its_prepared_values_serve_a_new_cell(measure, store, work):
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="their keys hash bytecode")
+@pytest.mark.slow
 def test_users_measures_resume_unless_their_stored_scores_are_wrong(store):
     overlap = np.vdot(np.float64(X), Y) / np.linalg.norm(X) / np.linalg.norm(Y)
     half = expected(CKA(), X, Y) / 2

@@ -104,7 +104,9 @@ class Comparison:
         captures = {id(model.layers): model.layers for model in (*self.x.models, *self.y.models)}
         # As in a sweep, so that JAX compiles the Gram of each width only once.
         with jax.set_mesh(None):
-            shares = {key: [top_share(one[n], n) for n in one] for key, one in captures.items()}
+            shares = {
+                key: [top_share(one[n], str(n)) for n in one] for key, one in captures.items()
+            }
         for side in (self.x, self.y):
             own = [share for model in side.models for share in shares[id(model.layers)]]
             result[f"{side.dim}_top_share"] = side.dim, own

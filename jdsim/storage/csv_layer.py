@@ -166,11 +166,11 @@ def _ask_if_unusual(cells: np.ndarray) -> bool:
     with np.errstate(invalid="ignore"):
         steps, width = np.diff(values), values.shape[1]
         is_whole = np.array([all(map(_WHOLE.fullmatch, row)) for row in cells])
-        is_rising = (steps > 0).all(1)
+        is_rising = np.asarray((steps > 0).all(1))
         is_even = is_rising & np.isclose(steps, steps[:, :1], rtol=1e-2).all(1)
         top = values[1:].max(0)
         is_far = np.mean(values[0] - top > top - values[1:].min(0)) > 0.5
-    traits: list = [
+    traits = [
         is_whole & (steps.any(1) | (width == 1)),
         is_rising & (width >= _MIN_RISING),
         is_even & (width > 2),

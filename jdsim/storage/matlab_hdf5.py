@@ -103,7 +103,7 @@ def read_matlab(path: Path) -> Contents:
 @functools.lru_cache(maxsize=2)
 def _variables(path: Path, *version: int) -> dict[str, Any]:
     """All the arrays of a file in the older MATLAB formats."""
-    loaded = scipy.io.loadmat(path)
+    loaded = scipy.io.loadmat(path, spmatrix=False)
     own = {name: _fields(value) for name, value in loaded.items() if name[:2] != "__"}
     return dict(leaves(own, "", lambda value: True))
 
