@@ -27,20 +27,21 @@ class Watch:
     def __init__(self):
         from torch.nn.modules import module
 
-        self.depth, self.figures = 0, dict.fromkeys(["passes", "examples"], 0)
+        self.outermost, self.figures = None, dict.fromkeys(["passes", "examples"], 0)
         module.register_module_forward_pre_hook(self.enter)
         module.register_module_forward_hook(self.leave, always_call=True)
 
     def enter(self, module, args):
-        if not self.depth:
-            self.start, self.rows = time.perf_counter(), 0
-        self.depth += 1
+        if self.outermost is None:
+            self.outermost, self.start, self.rows = module, time.perf_counter(), 0
         if not self.rows and args and hasattr(args[0], "shape"):
             self.rows = len(args[0])
 
     def leave(self, module, args, output):
-        self.depth -= 1
-        if not self.depth and self.rows > FEW:
+        if module is not self.outermost:
+            return
+        self.outermost = None
+        if self.rows > FEW:
             self.figures["passes"] += time.perf_counter() - self.start
             self.figures["examples"] += self.rows
 
@@ -71,6 +72,7 @@ def beside_the_passes(report):
             photo.crop((left, top, left + 256, top + 256)).save(Path(folder, f"{i}.jpg"))
         figures = run(folder, *VISION)
     note = f"of {figures['whole']:.0f} s in all"
+    assert figures["examples"] == 2 * (1 + 8) * ROWS, figures
     rest = figures["whole"] - figures["passes"]
     report.judge(f"compare on {ROWS} images, beside its passes", rest, " s", at_most=18, note=note)
 

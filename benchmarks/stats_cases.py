@@ -65,7 +65,7 @@ def two_models():
 
     rng = np.random.default_rng(0)
     common, *own = rng.standard_normal((25, N, 768), dtype=np.float32)
-    made = [np.tanh(common / 8 + one) for one in own]
+    made = [np.tanh(common / 3 + one) for one in own]
     keys = (jax.random.fold_in(jax.random.key(0), i) for i in range(SHUFFLES))
     return made[:12], made[12:], np.array([jax.random.permutation(key, N) for key in keys])
 
@@ -129,6 +129,7 @@ def calibration(report):
     theirs = report.time(work, f"{peer}, {FEW}", time_peer, package_calibrated, two_models)
     if not (gap := np.abs(few.score - theirs.score).max()) <= 1e-5:
         report.disagreements.append(f"{work}: {peer} differs by {gap:.1e}")
+    assert 0 < few.score[0] < 1
     speedup = theirs.seconds * (1 + SHUFFLES) / (1 + FEW) / own.seconds
     report.judge(work, speedup, f"× {peer}", at_least=10, note=f"{gap:.0e}")
 
