@@ -45,7 +45,7 @@ def padding(data, rows=500, batch_size=32):
             print(f"{name}, {title}: {share:.1%} padding, {len(each)} batches, {seconds:.1f} s")
 
 
-def layer_scale(data, rows=150, size=112):
+def layer_scale(data, rows=100, size=56):
     """Score against ResNet-18, with copies whose LayerScale is timm's tiny one, or else 1."""
     examples = read_examples(data, rows)
     resnet, (resnets,) = passes("timm/resnet18.a1_in1k", examples, size, [None])

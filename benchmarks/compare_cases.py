@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -17,43 +18,29 @@ VISION = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
 TEXT = "distilbert/distilbert-base-uncased"
 FINE_TUNES = f"{TEXT}-finetuned-sst-2-english", f"{TEXT}-distilled-squad"
 ROWS = 48
-# Trial passes run on at most this many examples.
-FEW = 3
-
-
-class Watch:
-    """The seconds, examples and tokens of the outermost calls of any torch module."""
-
-    def __init__(self):
-        from torch.nn.modules import module
-
-        self.outermost, self.figures = None, dict.fromkeys(["passes", "examples"], 0)
-        module.register_module_forward_pre_hook(self.enter)
-        module.register_module_forward_hook(self.leave, always_call=True)
-
-    def enter(self, module, args):
-        if self.outermost is None:
-            self.outermost, self.start, self.rows = module, time.perf_counter(), 0
-        if not self.rows and args and hasattr(args[0], "shape"):
-            self.rows = len(args[0])
-
-    def leave(self, module, args, output):
-        if module is not self.outermost:
-            return
-        self.outermost = None
-        if self.rows > FEW:
-            self.figures["passes"] += time.perf_counter() - self.start
-            self.figures["examples"] += self.rows
+# Trial passes run on this many examples.
+FEW = 2
 
 
 def one_call(data, rows, *models):
     start = time.perf_counter()
     import jdsim
+    from jdsim.capturing.torch_hooks import Watcher
 
-    watch, options = Watch(), {"rows": int(rows), "store": os.environ.get("STORE")}
+    figures, run = {"passes": 0, "examples": 0}, Watcher.run
+
+    def timed(watcher, *arguments):
+        began, result = time.perf_counter(), run(watcher, *arguments)
+        if watcher._batch.rows > FEW:
+            figures["passes"] += time.perf_counter() - began
+            figures["examples"] += watcher._batch.rows
+        return result
+
     given = models if len(models) == 2 else [{name: name for name in models}]
-    jdsim.compare(*given, data=data, **options)
-    print(json.dumps(watch.figures | {"whole": time.perf_counter() - start}))
+    with mock.patch.object(Watcher, "run", timed):
+        jdsim.compare(*given, data=data, rows=int(rows), store=os.environ.get("STORE"))
+    assert figures["examples"]
+    print(json.dumps(figures | {"whole": time.perf_counter() - start}))
 
 
 def run(data, *models, **environment):
@@ -79,7 +66,8 @@ def beside_the_passes(report):
 
 def count_of_passes(report):
     with tempfile.TemporaryDirectory() as folder:
-        words = np.random.default_rng(0).choice(__doc__.split(), (ROWS, 6))
+        # Lines of one length in tokens, so that no batch is as small as a trial.
+        words = np.random.default_rng(0).choice(["red", "dog", "runs", "far", "the"], (ROWS, 6))
         (lines := Path(folder, "lines.txt")).write_text("\n".join(map(" ".join, words)))
         for work, second, most in (
             ("a model and its fine-tune", FINE_TUNES[0], 2 + 8),
