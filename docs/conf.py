@@ -10,7 +10,6 @@ default_role = "literal"
 myst_heading_anchors = 3
 autodoc_member_order = "bysource"
 autodoc_typehints = "none"
-autodoc_mock_imports = ["torch"]
 napoleon_use_ivar = True
 html_theme = "furo"
 html_show_copyright = False

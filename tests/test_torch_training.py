@@ -1,6 +1,7 @@
 """The losses and `capture` in a PyTorch training step."""
 
 import copy
+import doctest
 import gc
 import weakref
 
@@ -193,3 +194,12 @@ def test_padding_is_left_out_under_autocast():
     torch.testing.assert_close(layers["1"][1], output[1, :2].float().mean(0))
     layers["1"].sum().backward()
     assert model[0].weight.grad.any(1).tolist() == real.ravel().tolist()
+
+
+@pytest.mark.parametrize("function", [capture, dcka_loss, dcka_regularizer])
+def test_docstring(function):
+    names = {"torch": torch, function.__name__: function}
+    test = doctest.DocTestParser().get_doctest(function.__doc__, names, function.__name__, None, 0)
+    results = doctest.DocTestRunner().run(test)
+    assert results.attempted
+    assert not results.failed
