@@ -46,6 +46,17 @@ def test_detection():
     assert_allclose(detection(real, null, level=0.5).bound[0], 0.4)
 
 
+@pytest.mark.parametrize("level", [0.95, 0.5])
+def test_detection_by_a_bound_on_the_mean(level):
+    scores = [0.1, 0.2, 0.3, 0.4, 0.5, 0.9]
+    null = labelled([[*scores, nan], [0.3] + 6 * [nan]], layer=["a", "lone"], seed=range(7))
+    real = labelled(2 * [[0.45, 0.6, 0.7, 0.95]], layer=["a", "lone"], seed=range(4))
+    result = detection(real, null, level=level, bound="mean")
+    _, upper = scipy.stats.norm.interval(level, np.mean(scores), scipy.stats.sem(scores))
+    assert_allclose(result.bound, [upper, nan])
+    assert_allclose(result.share, [{0.95: 2 / 4, 0.5: 3 / 4}[level], nan])
+
+
 def test_consistency():
     # Two domains 0.1 apart have a standard error of 0.05, so means must differ by over 0.196.
     repeats = [
@@ -160,6 +171,8 @@ ROWS = np.ones((20, 3))
         (lambda: detection(FLAT, FLAT[:2]), "null has no layer 'c'"),
         (lambda: detection(FLAT[[0, 0]], FLAT), "repeats a label along 'layer'"),
         (lambda: detection(FLAT, FLAT, level=95), "between 0 and 1"),
+        (lambda: detection(FLAT, FLAT, level=95, bound="mean"), "between 0 and 1"),
+        (lambda: detection(FLAT, FLAT, bound="max"), "bound='max'"),
         (lambda: consistency(FLAT), "needs the dim 'noise'"),
         (lambda: consistency(FLAT.expand_dims(noise=[1])), "at least 2 entries along 'noise'"),
         (lambda: consistency(FLAT.expand_dims(noise=[2, 1])), "must increase"),

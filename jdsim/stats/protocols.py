@@ -6,14 +6,17 @@ cases each result rests on. A result with no case is NaN.
 """
 
 from collections.abc import Hashable, Mapping
+from typing import Literal
 
 import numpy as np
 import scipy.stats
 import xarray
 from jaxtyping import Float
 
+from jdsim.core.arguments import check_choice
 from jdsim.stats.discriminator import domain_similarity
 from jdsim.stats.labelled import PAIR, labels, mean_and_error, pairs_by, require_dims, select
+from jdsim.stats.levels import check_level
 from jdsim.stats.null import null_band, null_for
 
 __all__ = ["consistency", "detection", "domain_similarity", "out_of_distribution", "transfer"]
@@ -26,18 +29,24 @@ _GAP_DECIMALS = 10
 
 
 def detection(
-    real: xarray.DataArray, null: xarray.DataArray, *, level: float = 0.95
+    real: xarray.DataArray,
+    null: xarray.DataArray,
+    *,
+    level: float = 0.95,
+    bound: Literal["percentile", "mean"] = "percentile",
 ) -> xarray.Dataset:
     """The share of real pairs of networks that score above random ones, by layer (section 4.1).
 
-    The paper's bound is "the upper bound of the 95% CI" of the null. This takes it to be the
-    97.5th percentile of the null scores, interpolated linearly, and not a bound on their mean,
-    which more pairs would shrink until half of the random pairs passed. A tie is not above it.
+    The paper's bound is "the upper bound of the 95% CI" of the null, which can be read in two ways.
+    A tie is not above it.
 
     Args:
         real, null: Scores over `layer`. Every other dim counts as pairs, so set to NaN the cells
             in which a model meets itself or a pair comes again.
-        level: The share of the null that lies between the bound and its lower twin.
+        level: That of the two-sided interval whose upper end is the bound.
+        bound: `"percentile"` is the 97.5th percentile of the null scores, interpolated linearly.
+            `"mean"` is their mean plus 1.96 standard errors, as in Eq. 13. That asks only whether a
+            pair is above the average random one: with many pairs, nearly half of those pass too.
 
     Returns:
         `share`, its binomial `standard_error` given the bound, `bound` and `count`, over `layer`.
@@ -47,9 +56,16 @@ def detection(
     >>> print(detection(real, null).share.item())
     0.75
     """
+    check_level(level)
+    check_choice("bound", bound, ("percentile", "mean"))
     pairs = pairs_by(real, "real", "layer")
-    bound = null_band(null_for(real, null), level)[1]
-    return _share(pairs - bound, [PAIR]).assign(bound=bound)
+    random_pairs = null_for(real, null)
+    if bound == "percentile":
+        upper = null_band(random_pairs, level)[1]
+    else:
+        mean, error = mean_and_error(random_pairs, [PAIR])
+        upper = mean + scipy.stats.norm.ppf((1 + level) / 2) * error
+    return _share(pairs - upper, [PAIR]).assign(bound=upper)
 
 
 def consistency(
