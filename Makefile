@@ -28,8 +28,12 @@ test-published: $(VENV)/.originals
 docs: $(VENV)/.docs
 	$(BIN)/sphinx-build --quiet --fail-on-warning docs docs/_build
 
+# simtorch asks for torchvision, which it never imports.
+SIMTORCH = $(BIN)/python -m pip install --quiet --no-deps simtorch==0.2.1
+
 # SCALE is paper, quick or smoke. DATA names a folder of data sets. ARGS picks notebooks.
 notebooks: $(VENV)/.notebooks
+	$(SIMTORCH)
 	JDSIM_SCALE=$(SCALE) JDSIM_DATA="$(DATA)" $(BIN)/python notebooks/run.py $(ARGS)
 
 lint: $(VENV)/.lint $(VENV)/.demo
@@ -38,9 +42,8 @@ lint: $(VENV)/.lint $(VENV)/.demo
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# simtorch asks for torchvision, which it never imports.
 bench: $(VENV)/.bench
-	$(BIN)/python -m pip install --quiet --no-deps simtorch==0.2.1
+	$(SIMTORCH)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 $(BIN)/python:

@@ -168,7 +168,7 @@ def transfer_table(scores, similarity):
     return average(with_gains(each_measure(correlations, scores)), "seed")
 
 
-def _cache_file(name, settings, suffix, write):
+def cache_file(name, settings, suffix, write):
     """A file that is named by all that decides its content, and is written whole or not at all."""
     key = hashlib.sha256(repr((settings, DATA)).encode()).hexdigest()[:16]
     path = CACHE / f"{name}-{key}{suffix}"
@@ -191,7 +191,7 @@ def cached(*settings):
             def write(path):
                 function(*args).to_netcdf(path, engine="scipy")
 
-            path = _cache_file(function.__name__, (settings, args), ".nc", write)
+            path = cache_file(function.__name__, (settings, args), ".nc", write)
             return xr.load_dataarray(path, engine="scipy")
 
         return load
@@ -209,7 +209,7 @@ def cached_weights(name, settings, model, train, changed=(nnx.Param, nnx.BatchSt
         train(model)
         save_file({str(i): a for i, a in enumerate(jax.tree.leaves(state()))}, path)
 
-    saved = load_file(_cache_file(name, settings, ".safetensors", write))
+    saved = load_file(cache_file(name, settings, ".safetensors", write))
     arrays = [saved[str(i)] for i in range(len(saved))]
     nnx.update(model, jax.tree.unflatten(jax.tree.structure(state()), arrays))
     model.eval()
