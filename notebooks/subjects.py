@@ -23,7 +23,7 @@ ROWS = pick(paper=300, quick=200, smoke=32)
 SEEDS = range(pick(paper=24, quick=12, smoke=6))
 STEPS = [max(1, FROM_SCRATCH.steps // 16), max(1, FROM_SCRATCH.steps // 4), None]
 DEPTHS = [1, 2, 3, 4]
-COPIES = pick(paper=8, quick=8, smoke=2)
+COPIES = pick(paper=8, quick=8, smoke=3)
 SIZE = pick(paper=224, quick=64, smoke=32)
 VISION = [
     "timm/resnet18.a1_in1k",
@@ -40,7 +40,8 @@ LANGUAGE = [
 ]
 # The rows of STS-B's test file that each genre fills.
 GENRES = {"captions": slice(625), "forums": slice(625, 879), "news": slice(879, None)}
-_ZOO_SETTINGS = ROWS, COPIES, FROM_SCRATCH, MEMORISING, SCRATCH_WIDTH
+# All that decides the layers, for the keys of the cache.
+SETTINGS = ROWS, COPIES, SIZE, FROM_SCRATCH, MEMORISING, SCRATCH_WIDTH
 
 transformers.utils.logging.set_verbosity_error()
 transformers.utils.logging.disable_progress_bar()
@@ -98,19 +99,22 @@ def _collect(run, model, domains):
     return stack("domain", dict(enumerate(map(of_domain, domains))))
 
 
-def _mean_gram_factor(*layers):
+def _mean_gram_factor(layers):
     centered = (np.float64(x) - np.float64(x).mean(0) for x in layers)
     return square(np.hstack([x / np.linalg.norm(x) for x in centered]) / len(layers) ** 0.5)
 
 
-def _baseline(run, model, domains, seed):
-    """What `jdsim.baseline` gives for each view, from one pass of each copy for all of them."""
-    keys = jax.random.split(jax.random.key(1000 + seed), COPIES)
-    copies = [_collect(run, models.untrained(model, key), domains) for key in keys]
+def _copies(run, model, domains, seed):
+    keys = enumerate(jax.random.split(jax.random.key(1000 + seed), COPIES))
+    return stack("copy", {i: _collect(run, models.untrained(model, k), domains) for i, k in keys})
+
+
+def baseline_of(copies):
+    """What `jdsim.baseline` gives for each view, from the layers of its untrained copies."""
     return xr.apply_ufunc(
         _mean_gram_factor,
-        *copies,
-        input_core_dims=[["row", "column"]] * COPIES,
+        copies,
+        input_core_dims=[["copy", "row", "column"]],
         output_core_dims=[["row", "column"]],
         vectorize=True,
     )
@@ -121,11 +125,11 @@ def _run_flax(model, images):
     return [_image_views(np.asarray(layer), (1, 2)) for layer in layers]
 
 
-@cached(*_ZOO_SETTINGS)
+@cached(*SETTINGS)
 def zoo_layers(kind, seed, stop=None):
     domains = examples("zoo")
-    if kind == "baseline":
-        return _baseline(_run_flax, from_scratch(0), domains, 0)
+    if kind == "copies":
+        return _copies(_run_flax, from_scratch(0), domains, 0)
     if kind == "untrained":
         model = models.untrained(from_scratch(seed), jax.random.key(seed))
     else:
@@ -169,9 +173,9 @@ def _run_language(model, sentences, tokenizer):
     return [{"raw": a, "standardised": scale(np.float64(a))} for a in layers.values()]
 
 
-@cached(ROWS, COPIES, SIZE)
-def published_layers(name):
-    """The model, an untrained copy, and the baseline of further copies, along `kind`."""
+@cached(*SETTINGS)
+def published_layers(name, kind):
+    """Those of the "trained" model, of an "untrained" one, or of the "copies" in its baseline."""
     if name.startswith("timm/"):
         model = timm.create_model(f"hf-hub:{name}", pretrained=True).eval()
     else:
@@ -183,9 +187,8 @@ def published_layers(name):
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         run = functools.partial(_run_language, tokenizer=tokenizer)
     seed = [*VISION, *LANGUAGE].index(name)
-    kinds = {
-        "trained": _collect(run, model, domains),
-        "untrained": _collect(run, models.untrained(model, jax.random.key(seed)), domains),
-        "baseline": _baseline(run, model, domains, seed),
-    }
-    return stack("kind", kinds)
+    if kind == "copies":
+        return _copies(run, model, domains, seed)
+    if kind == "untrained":
+        model = models.untrained(model, jax.random.key(seed))
+    return _collect(run, model, domains)
