@@ -118,10 +118,10 @@ def trained(seed, epochs):
 
 
 @cached(EPOCHS[-1], BATCH)
-@torch.no_grad()
 def accuracy(seed, epochs):
     model, (images, labels) = trained(seed, epochs), cifar10("test")
-    guesses = torch.cat([model(batch).argmax(1) for batch in _pixels(images).split(BATCH)])
+    with torch.no_grad():
+        guesses = torch.cat([model(batch).argmax(1) for batch in _pixels(images).split(BATCH)])
     return xr.DataArray(np.mean(guesses.numpy() == labels))
 
 
