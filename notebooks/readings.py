@@ -19,7 +19,7 @@ ROWS = pick(paper=10_000, quick=2000, smoke=32)
 PAIRS = range(pick(paper=50, quick=50, smoke=3))
 SEEDS = range(pick(paper=50, quick=4, smoke=2))
 # The epochs after which a network is scored. The last ends its training.
-EPOCHS = pick(paper=[1, 10, 30, 100], quick=[1, 4, 12], smoke=[1, 2])
+EPOCHS = pick(paper=[1, 10, 30, 100], quick=[1, 8, 24], smoke=[1, 2])
 BATCH = pick(paper=128, quick=128, smoke=16)
 BLOCKS = {f"layer{1 + i // 2}.{i % 2}": f"block{i + 1}" for i in range(8)}
 NULLS = [
