@@ -363,7 +363,8 @@ def _title(scores: xarray.DataArray) -> str:
     name = str(scores.name or "")
     if name.endswith("_calibrated"):
         return f"{_title(scores.rename(name.removesuffix('_calibrated')))}, calibrated"
-    return {"DCKA": "dCKA", "DRSA": "dRSA", "Deconfounded(CKA)": "dCKA"}.get(name, name)
+    spelt = {"DCKA": "dCKA", "DRSA": "dRSA", "DCKNNA": "dCKNNA", "Deconfounded(CKA)": "dCKA"}
+    return spelt.get(name, name)
 
 
 def _limits(results: list[xarray.DataArray]) -> tuple[float, float]:

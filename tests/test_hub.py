@@ -145,6 +145,29 @@ def test_images_from_the_command_line(site, tmp_path, monkeypatch):
     assert_close(scores.CKA[0, 0], reference.cka(x, y), 1e-5)
 
 
+def test_the_command_line_leads_with_cknna_on_pooled_images(site, tmp_path, monkeypatch):
+    (photos := tmp_path / "photos").mkdir()
+    for i, pixels in enumerate(patches(24, 32).reshape(24, 32, 32, 3).astype(np.uint8)):
+        Image.fromarray(pixels).save(photos / f"{i}.png")
+    shutil.copytree(site / "vit", tmp_path / "twin")
+    flags = f"--data {photos} --networks 3 --out {tmp_path}/s.nc --plot {tmp_path}/s.svg"
+
+    def titles(line):
+        return re.findall(r"^ (D?CK\w+)", run(site, monkeypatch, f"{line} {flags}").stdout, re.M)
+
+    assert titles("compare vit --directions 5") == ["CKA", "DCKA"]
+    without = xarray.load_dataset(tmp_path / "s.nc")
+    assert titles("compare vit") == ["DCKNNA", "CKA", "DCKA"]
+    scores = xarray.load_dataset(tmp_path / "s.nc")
+    assert scores[list(without)].equals(without)
+    assert json.loads(scores.measures)["DCKNNA"] == repr(jdsim.Deconfounded(jdsim.CKNNA()))
+    assert_close(np.diag(scores.DCKNNA), [1, 1], 1e-5)
+    assert "DCKNNA" not in jdsim.compare("vit", data=photos, networks=3)
+
+    assert titles(f"compare vit {tmp_path}/twin vit/")[0] == "DCKNNA_models"
+    assert "dCKNNA between models" in (tmp_path / "s.svg").read_text()
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [

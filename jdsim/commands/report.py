@@ -54,8 +54,13 @@ def calibrations(results: dict[str, xarray.Dataset], out: Path | None, plot: Pat
             pictures.side_by_side({f"{title}, calibrated": one for title, one in results.items()})
 
 
-def comparison(result: xarray.Dataset, out: Path | None, plot: Path | None) -> None:
-    """What `jdsim.compare` returns. CSV has no place for its choices, so they go beside it."""
+def comparison(
+    result: xarray.Dataset, out: Path | None, plot: Path | None, tree_of: str | None = None
+) -> None:
+    """What `jdsim.compare` returns. CSV has no place for its choices, so they go beside it.
+
+    Many models are drawn by one measure: that titled `tree_of`, or else the last.
+    """
     console, is_many = _console(), "x_model" in result.dims
     for title in json.loads(result.attrs["measures"]):
         if is_many:
@@ -83,7 +88,10 @@ def comparison(result: xarray.Dataset, out: Path | None, plot: Path | None) -> N
         io.save(result, out)
     if plot:
         with _drawing(plot) as pictures:
-            (pictures.models if is_many else pictures.comparison)(result)
+            if is_many:
+                pictures.models(result, measure=tree_of)
+            else:
+                pictures.comparison(result)
 
 
 def _with_short_columns(scores: xarray.DataArray) -> xarray.DataArray:

@@ -39,7 +39,7 @@ Pool = Literal["mean", "first", "last", "patches", "none", "tokens", "words", "p
 
 NETWORKS = 8
 # Pooled image features have a few strong directions, which make chance wide unless they go.
-_IMAGE_DIRECTIONS = 5
+IMAGE_DIRECTIONS = 5
 _MIN_ROWS = 10
 
 
@@ -188,7 +188,7 @@ def compare(
         names = list(a) if is_many else [subject.name for subject in subjects]
         models = list(map(Captured, names, trained, map(copies.__getitem__, architectures)))
         is_pooled_images = subjects[0].setup.kind == "images" and pool in ONE_ROW_POOLS
-        titled = _titled(measures, directions, _IMAGE_DIRECTIONS if is_pooled_images else 0)
+        titled = _titled(measures, directions, IMAGE_DIRECTIONS if is_pooled_images else 0)
         resampling = {"resamples": resamples, "key": jax.random.key(seed), "groups": groups}
         result = Comparison(
             Side("x", models if is_many else models[:1], further),
@@ -332,10 +332,13 @@ def _check_fits(trained: Sequence[Archive], networks: int, budget: float) -> Non
     check_fits("compare", n, 10 * 4 * n * min(n, columns), budget, "fewer rows", "memory")
 
 
+def default_measures(directions: int) -> dict[str, Measure]:
+    return {"CKA": CKA(), "DCKA": Deconfounded(CKA(), directions=directions)}
+
+
 def _titled(measures: Any, directions: int | None, default_directions: int) -> dict[str, Measure]:
     if measures is None:
-        count = default_directions if directions is None else directions
-        return {"CKA": CKA(), "DCKA": Deconfounded(CKA(), directions=count)}
+        return default_measures(default_directions if directions is None else directions)
     if directions is not None:
         raise ValueError("directions is for the default measures. Give it to Deconfounded.")
     for measure in measures.values() if isinstance(measures, Mapping) else measures:
