@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 import shutil
 
@@ -143,6 +144,16 @@ def test_images_from_the_command_line(site, tmp_path, monkeypatch):
         )
     x, y = (next(iter(io.load(tmp_path / name).values())) for name in ("resnet", "vit"))
     assert_close(scores.CKA[0, 0], reference.cka(x, y), 1e-5)
+
+
+def test_text_from_a_pipe(site, monkeypatch):
+    reader, writer = os.pipe()
+    os.write(writer, "\n".join(LINES).encode())
+    os.close(writer)
+    result = run(site, monkeypatch, f"compare a --data /dev/fd/{reader} --networks 3")
+    os.close(reader)
+    assert result.exit_code == 0, result.stderr
+    assert "on 20 examples" in result.stdout
 
 
 def test_the_command_line_leads_with_cknna_on_pooled_images(site, tmp_path, monkeypatch):

@@ -44,12 +44,11 @@ def compare(
 
 def _is_pooled_images(data: Path, settings: dict[str, Any]) -> bool:
     """And enough of them for each half of `--resamples` to have nearest neighbours."""
+    # A file is text, and may be a pipe, which can be read only once.
+    if not data.is_dir() or settings.get("pool", "mean") not in ONE_ROW_POOLS:
+        return False
     examples = read_examples(data, settings.get("rows", ROWS))
-    return (
-        examples.kind == "images"
-        and settings.get("pool", "mean") in ONE_ROW_POOLS
-        and len(examples.items) >= 2 * _IMAGE_MEASURE.min_rows
-    )
+    return examples.kind == "images" and len(examples.items) >= 2 * _IMAGE_MEASURE.min_rows
 
 
 def _ruled(result: xarray.Dataset) -> list[str]:
