@@ -4,7 +4,7 @@ BIN = $(VENV)/bin
 
 SCALE ?= quick
 
-.PHONY: demo selftest test test-all test-published lint docs notebooks bench
+.PHONY: demo selftest test test-all test-grid test-published lint docs notebooks bench
 
 demo: $(VENV)/.demo
 	$(BIN)/jdsim demo
@@ -20,7 +20,11 @@ test: $(VENV)/.test
 
 # The full grids too, and the tests that need torch, timm and transformers.
 test-all: $(VENV)/.originals
-	$(PYTEST) -m "not published" $(ARGS)
+	$(PYTEST) -m "not (published or grid)" $(ARGS)
+
+# The layouts of devices and the routes that `test-all` leaves out.
+test-grid: $(VENV)/.test
+	$(PYTEST) -m grid $(ARGS)
 
 test-published: $(VENV)/.originals
 	XLA_FLAGS= $(BIN)/pytest -m published $(ARGS)

@@ -13,6 +13,7 @@ from jdsim.measures.dcka import DCKA, dcka
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.dense_steps import deconfound, distances, gram, hsic, project_psd
 from jdsim.measures.distance_correlation import DistanceCorrelation
+from jdsim.measures.fingerprint import fingerprint
 from jdsim.measures.mutual_knn import CKNNA, MutualKNN
 from jdsim.measures.pairwise import pairwise
 from jdsim.measures.predictivity import Predictivity
@@ -23,8 +24,7 @@ from jdsim.stats.diagnostics import diagnose
 from jdsim.stats.influence import influence
 from jdsim.stats.intervals import interval
 from jdsim.stats.permutations import permutation_test
-from jdsim.storage.aligning import align
-from jdsim.storage.joining import load_store
+from jdsim.sweeps.joining import load_store
 from jdsim.sweeps.sweep import sweep
 from jdsim.training.loss import dcka_loss
 from jdsim.training.regularizer import dcka_regularizer
@@ -37,7 +37,8 @@ if TYPE_CHECKING:
     from jdsim import torch as torch
     from jdsim.capturing.baseline import baseline
     from jdsim.capturing.capture import capture
-    from jdsim.hub.compare import compare
+    from jdsim.comparing.compare import compare
+    from jdsim.io.aligning import align
 
 __all__ = [
     "CCA",
@@ -65,6 +66,7 @@ __all__ = [
     "diagnose",
     "distances",
     "drsa",
+    "fingerprint",
     "gram",
     "hsic",
     "influence",
@@ -80,11 +82,18 @@ __all__ = [
     "sweep",
 ]
 
+_IMPORTED_ON_USE = {
+    "align": "io.aligning",
+    "baseline": "capturing.baseline",
+    "capture": "capturing.capture",
+    "compare": "comparing.compare",
+}
+
 
 def __getattr__(name: str) -> Any:
     # These need Flax, matplotlib, xarray or PyTorch, which take long to import.
     if name in ("datasets", "io", "models", "plot", "torch"):
         return importlib.import_module(f"jdsim.{name}")
-    if package := {"baseline": "capturing", "capture": "capturing", "compare": "hub"}.get(name):
-        return getattr(importlib.import_module(f"jdsim.{package}.{name}"), name)
+    if module := _IMPORTED_ON_USE.get(name):
+        return getattr(importlib.import_module(f"jdsim.{module}"), name)
     raise AttributeError(f"module 'jdsim' has no attribute {name!r}")

@@ -1,3 +1,3 @@
-from jdsim.cli import main
+from jdsim.cli.app import main
 
 main()

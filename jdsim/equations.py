@@ -3,6 +3,13 @@
 K is a layer's matrix over the n examples, its Gram or its distances, and K⁰ is the inputs'. Each is
 a `Form`: dense, or a factor that stands for it. Eq. 3 to 8 concern one layer alone, and so does the
 norm in Eq. 10. That leaves one inner product for each pair of layers.
+
+Debiased dCKA is jdsim's own. On few rows a Gram is mostly its diagonal, and all diagonals are
+alike, so it keeps them out of the slope and out of the score. With U for U-centring:
+
+1. α = max(0, ⟨U(K), U(K⁰)⟩ / ⟨U(K⁰), U(K⁰)⟩), which is `debiased_slope`.
+2. A⁺ is the `positive_part` of the `residual` K - αK⁰, on the ordinary centred Grams.
+3. The score is the `alignment` of the two U(A⁺), from `centered(debiased=True)`.
 """
 
 from collections.abc import Callable
@@ -20,20 +27,28 @@ from jdsim.linalg.normalize import Flag, Mask
 from jdsim.linalg.psd_lowrank import InputBasis
 from jdsim.linalg.ranks import ranks
 from jdsim.linalg.regression import subtract
-from jdsim.linalg.routes import PLATFORMS, Solver
+from jdsim.linalg.routes import Solver, platform
 
 Scalar = Float[Array, ""]
 Matrix = Float[Array, "n n"]
 
 
-def residual(k: Form, k0: Form) -> Form:
-    """Eq. 3: dK = K - αK⁰, what the inputs leave unexplained."""
-    return subtract(k, slope(k, k0), k0)
+def residual(k: Form, k0: Form, alpha: Scalar | None = None) -> Form:
+    """Eq. 3: dK = K - αK⁰, what the inputs leave unexplained. By default α is their `slope`."""
+    return subtract(k, slope(k, k0) if alpha is None else alpha, k0)
 
 
 def slope(k: Form, k0: Form | Diagonal) -> Scalar:
     """Eq. 4 and 5: the least-squares α = ⟨K⁰, K⟩ / ⟨K⁰, K⁰⟩, or 0 if K⁰ is zero."""
     return divide_or_zero(inner(k, k0), squared_norm(k0))
+
+
+def debiased_slope(k: Form, u0: Normed, mask: Mask) -> Scalar:
+    """The slope of U(K) on `u0`, which is U(K⁰), or 0 if that is negative.
+
+    Adding K⁰ would give the projection directions that the layer does not have.
+    """
+    return jnp.maximum(inner(u_center(k, mask), u0.form) * u0.weight**2, 0)
 
 
 def positive_part(dk: Matrix, solver: Solver, rank: int) -> Matrix:
@@ -43,20 +58,21 @@ def positive_part(dk: Matrix, solver: Solver, rank: int) -> Matrix:
     if solver != "auto":
         return solvers[solver](dk)
     # Left until lowering, so that a program which is exported for another platform suits that one.
-    on_cpu, elsewhere = (solvers[PLATFORMS[name].dense_solver] for name in ("cpu", "gpu"))
+    on_cpu, elsewhere = (solvers[platform(name).dense_solver] for name in ("cpu", "gpu"))
     return jax.lax.platform_dependent(dk, cpu=on_cpu, default=elsewhere)
 
 
 def positive_residual(
-    k: Factor, k0: Form, basis: InputBasis, solver: Solver
+    k: Factor, k0: Form, basis: InputBasis, solver: Solver, alpha: Scalar | None = None
 ) -> tuple[Factor, Scalar]:
     """Eq. 3 to 7 with no n×n array: QΛ₊Qᵀ as a factor of the layer's width, and ‖K‖².
 
     A change of basis keeps inner products and eigenvalues, and makes both matrices small.
     """
     small = psd_lowrank.in_basis(k, basis, solver)
-    alpha = with_gradient_of(slope(small.k, small.k0), slope(k, k0))
-    return psd_lowrank.positive_part(k, alpha, k0, small), squared_norm(small.k)
+    if alpha is None:
+        alpha = with_gradient_of(slope(small.k, small.k0), slope(k, k0))
+    return psd_lowrank.positive_part(solver, k, alpha, k0, small), squared_norm(small.k)
 
 
 def rho(dk: Matrix, positive: Matrix) -> Scalar:

@@ -22,6 +22,7 @@ CKA_FAMILY = [
     CKA(debiased=True),
     CKA(kernel="rbf"),
     *(DCKA(method=route) for route in ROUTES),
+    DCKA(debiased=True),
     DCKA(psd=False),
     DCKA(psd=False, debiased=True),
     DCKA(kernel="rbf"),
@@ -30,7 +31,7 @@ RSA_FAMILY = [
     RSA(),
     RSA(distance="euclidean", correlation="pearson"),
     DRSA(),
-    DRSA(correlation="pearson", intercept=True),
+    DRSA(correlation="pearson", intercept=False),
 ]
 MEASURES = CKA_FAMILY + RSA_FAMILY
 DECONFOUNDED = [m for m in MEASURES if m.deconfounded]
@@ -67,7 +68,13 @@ def cosines(measure, layers, inputs=None):
     """The float64 table of linear CKA or dCKA, with each layer's matrix made once."""
     center = reference.u_center if measure.debiased else reference.center
     matrices = [center(reference.gram(x)) for x in layers]
-    if measure.deconfounded:
+    if measure.deconfounded and measure.debiased and measure.psd:
+        rests = (
+            reference.debiased_residual(k, [reference.gram(inputs)])
+            for k in map(reference.gram, layers)
+        )
+        matrices = [center(reference.project_psd(rest)) for rest in rests]
+    elif measure.deconfounded:
         k0 = center(reference.gram(inputs))
         matrices = [reference.deconfound(k, k0) for k in matrices]
         matrices = list(map(reference.project_psd, matrices)) if measure.psd else matrices

@@ -41,7 +41,7 @@ def work(monkeypatch):
     def counting(source, target):
         replace(source, target)
         folder = Path(target).parent.name
-        done["prepared"] += folder == "prepared-1"
+        done["prepared"] += any(part.startswith("prepared-") for part in Path(target).parts)
         if folder == "scores":
             done["cells"] += len(json.loads(Path(target).read_bytes())["cells"])
 

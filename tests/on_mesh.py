@@ -5,24 +5,23 @@ import sys
 from functools import partial
 
 import jax
+import processes
 
-if sys.argv[1] == "two_hosts":
-    address, rank, FOLDER = sys.argv[2:]
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(
-        address,
-        2,
-        int(rank),
-        coordinator_bind_address=address,
-        cluster_detection_method="deactivate",
-        initialization_timeout=120,
-    )
-else:
-    jax.config.update("jax_num_cpu_devices", 4)
+processes.set_up_devices()
 
 import numpy as np
 import pytest
-from cases import ROUTES, assert_close, cosines, expected, gaussian, networks, tolerance, triple
+from cases import (
+    ROUTES,
+    assert_close,
+    cosines,
+    expected,
+    gaussian,
+    networks,
+    patches,
+    tolerance,
+    triple,
+)
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -47,6 +46,7 @@ from jdsim.core import columns, steps
 from jdsim.core.draws import half_sample
 from jdsim.linalg.column_sums import ColumnSum
 from jdsim.selftest import reference
+from jdsim.stats import calibrate
 from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.placement import Split, Spread
@@ -75,6 +75,12 @@ def spread():
     wanted = [[reference.dcka(LAYERS[i], Y, own[i], Z)] for i in LAYERS]
     assert_close(sweep(LAYERS, ys, inputs=own, inputs_y=Z, mesh=three), wanted, 1e-5)
 
+    key = jax.random.key(0)
+    orders = (jax.random.permutation(jax.random.fold_in(key, i), len(Y)) for i in range(19))
+    highest = max(reference.cka(X, Y[np.asarray(order)]) for order in orders)
+    result = calibrate({"x": X}, ys, measure=CKA(), key=key, permutations=19, mesh=three)
+    assert_close(result.threshold, [[highest]], 1e-5)
+
 
 def own_measures():
     wanted = [[coverage(x, y) for y in LAYERS.values()] for x in LAYERS.values()]
@@ -91,22 +97,25 @@ def device_bytes(lowered):
 
 
 def memory_falls():
-    def comparing(count):
+    def comparing(count, layers, rows):
         mesh = Hosts(jax.devices()[:count]).mesh
-        xs = jax.ShapeDtypeStruct((32, 1000, 64), np.float32)
+        xs = jax.ShapeDtypeStruct((layers, rows, 64), np.float32)
         stack = jax.eval_shape(jax.vmap(CKA().prepare), xs)
-        stack, wanted = abstract((stack, np.ones((32, 32), bool)), NamedSharding(mesh, P(AXIS)))
+        wanted = np.ones((layers, layers), bool)
+        stack, wanted = abstract((stack, wanted), NamedSharding(mesh, P(AXIS)))
         return device_bytes(programs.compare.lower(CKA(), mesh, [stack], [stack], wanted))
 
-    one, two, four = np.array([comparing(count) for count in (1, 2, 4)])
-    print("MiB a device to compare:", *(np.round(b / 2**20, 1) for b in (one, two, four)))
-    # Several devices also hold the tiles that are on their way round.
-    assert two < 0.75 * one
-    assert four < 0.6 * two
+    # The first table is summed by tiles on any number of devices, and the second by pairs.
+    for shape in (128, 1000), (8, 8000):
+        one, two, four = np.array([comparing(count, *shape) for count in (1, 2, 4)])
+        print(shape, "MiB a device:", *(np.round(b / 2**20, 1) for b in (one, two, four)))
+        # Several devices also hold the pieces that are on their way.
+        assert two < 0.75 * one
+        assert four < 0.6 * two
 
 
 def many_layers():
-    """Both orders, stacks that the shelf has ready, overflow, and rounding, all on a mesh."""
+    """Both orders, stacks that the shelf has ready, and overflow, all on a mesh."""
     z = gaussian(301, 8)
     widths = [40, 40, 24] * 24 + [320]
     many = {i: networks(z, p, seed=2 * i)[0] for i, p in enumerate(widths)}
@@ -117,8 +126,17 @@ def many_layers():
         assert_close(run(many), wanted, 1e-5)
         assert_close(run(few), wanted[np.ix_([*few], [*few])], 1e-5)
     assert_close(run(many, few, memory="12MiB"), wanted[:, [*few]], 1e-5)
-    fast = run(many, measure=DCKA(), precision="fast")
-    assert 1e-6 < abs(fast - cosines(DCKA(), many.values(), z)).max() < 1e-3
+
+
+def fingerprints():
+    """One layer is nearly the inputs, and is prepared again with all of their directions."""
+    z = patches(601, 8)
+    layers = {i: networks(z, 700, seed=2 * i)[0] for i in range(4)}
+    layers[4] = np.pad(z + 3 * gaussian(*z.shape), ((0, 0), (0, 508)))
+    scores = sweep(layers, inputs=z, mesh=MESH, precision=0.05, memory="64MiB")
+    assert scores.attrs["approximation"] == "fingerprints"
+    assert scores.attrs["confounder_directions"] == "all"
+    assert_close(scores, cosines(DCKA(), layers.values(), z), 0.05)
 
 
 def own_device():
@@ -193,6 +211,9 @@ def moments_across_devices():
     states = jax.device_get(summarize(X, Y, Z))
     total, _ = jax.lax.scan(lambda a, b: (moments.merge(a, b), None), empty, states)
     assert_close(moments.finalize(total), reference.dcka(X, Y, Z), 1e-5)
+    with jax.set_mesh(MESH):
+        whole = jax.jit(moments.update)(empty, X, Y, Z)
+    assert_close(moments.finalize(whole), reference.dcka(X, Y, Z), 1e-5)
 
 
 class Student(nnx.Module):
@@ -206,7 +227,7 @@ class Student(nnx.Module):
 
 def training_loss(model, y, z, mask, axis_name=None, method="auto"):
     output, layers = capture(model, z, layers="act", return_output=True)
-    options = {"mask": mask, "axis_name": axis_name, "measure": DCKA(method=method)}
+    options = {"mask": mask, "axis_name": axis_name, "method": method}
     task = (output**2).mean()
     task = jax.lax.pmean(task, axis_name) if axis_name else task
     return task + dcka_regularizer(layers, {"act": y}, z, **options)[0]
@@ -218,7 +239,7 @@ def assert_whole_batch(model, value, gradients):
     def loss(kernel):
         h = Z @ kernel
         h = np.where(h > 0, h, 0.01 * h)
-        return (h**2).mean() + 1 - reference.dcka(h[KEPT], Y[KEPT], Z[KEPT])
+        return (h**2).mean() + 1 - reference.dcka(h[KEPT], Y[KEPT], Z[KEPT], debiased=True)
 
     kernel = np.asarray(model.hidden.kernel[...], np.float64)
     step = 1e-6 * gaussian(8, 20, seed=5).astype(np.float64)
@@ -256,32 +277,48 @@ def inside_shard_map():
             assert_whole_batch(model, *jax.jit(jax.shard_map(step, **specs))(model, y, z, mask))
 
         each = jax.shard_map(lambda *a: dcka_loss(*a, axis_name=axes)[None], out_specs=rows)
-        assert_close(jax.jit(each)(x, y, z), [1 - reference.dcka(X, Y, Z)] * 4, 1e-5)
+        assert_close(jax.jit(each)(x, y, z), [1 - reference.dcka(X, Y, Z, debiased=True)] * 4, 1e-5)
 
 
-def two_hosts():
+def sharded_capture():
+    mesh, model = jax.make_mesh((4,), ("rows",)), nnx.Sequential(nnx.Linear(4, 3, rngs=nnx.Rngs(0)))
+    tokens, real = gaussian(16, 5, 4), np.arange(5) < np.arange(16)[:, None] % 4 + 2
+    full = tokens @ np.asarray(model.layers[0].kernel[...], float)
+    x, mask = jax.device_put((tokens, real), NamedSharding(mesh, P("rows")))
+    for options, wanted in [
+        ({"batch_size": 8}, full),
+        ({"batch_size": 5}, full),
+        ({"standardize": True}, (full - full.mean(0)) / full.std(0)),
+        ({"pool": "tokens", "pool_mask": mask}, full[real]),
+    ]:
+        assert_close(capture(model, x, **options)["layers.0"], wanted, 1e-5)
+
+
+def two_hosts(folder):
+    rank = jax.process_index()
     lazy = OnDemand(LAYERS)
     wanted = table(DCKA(), LAYERS, LAYERS)
-    assert_close(sweep(lazy, inputs=Z, mesh=MESH, store=FOLDER), wanted, 1e-5)
+    assert_close(sweep(lazy, inputs=Z, mesh=MESH, store=folder), wanted, 1e-5)
     # Both look at the first entry, to tell a flat mapping from a nested one.
-    assert lazy.reads == dict.fromkeys([0, 1, 2, 3] if rank == "0" else [0, 4, 5, 6], 1)
-    assert_close(load_store(FOLDER), wanted, 1e-5)
+    assert lazy.reads == dict.fromkeys([0, 1, 2, 3] if rank == 0 else [0, 4, 5, 6], 1)
+    assert_close(load_store(folder), wanted, 1e-5)
 
     more = {"new": X, **LAYERS, "last": X**2}
-    assert_close(sweep(more, inputs=Z, mesh=MESH, store=FOLDER), table(DCKA(), more, more), 1e-5)
+    assert_close(sweep(more, inputs=Z, mesh=MESH, store=folder), table(DCKA(), more, more), 1e-5)
     few, key = {0: X, 1: Y}, jax.random.key(0)
     halves = sweep(few, measure=CKA(), mesh=MESH, resamples=10, key=key).sel(x=0, y=1)
     rows = np.asarray(half_sample(key, 9, len(X)))
     assert_close(halves.sel(resample=10), reference.cka(X[rows], Y[rows]), 1e-5)
     with pytest.raises((ValueError, RuntimeError), match=r"xs\['bad'\] has 59"):
         sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)
-    split_sweep(FOLDER)
+    split_sweep(folder)
     own_measures()
     many_layers()
+    fingerprints()
 
     class Unreadable(OnDemand):
         def __getitem__(self, key):
-            if rank == "1" and key == "second":
+            if rank == 1 and key == "second":
                 raise OSError("the disk is gone")
             return super().__getitem__(key)
 
@@ -291,4 +328,4 @@ def two_hosts():
         sweep(Unreadable({"first": x, "second": x**2}), inputs=z, memory=budget, mesh=MESH)
 
 
-globals()[sys.argv[1]]()
+globals()[sys.argv[1]](*sys.argv[2:])

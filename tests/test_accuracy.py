@@ -50,17 +50,17 @@ def test_y_has_its_own_confounder(measure):
     "measure",
     [
         CKA(kernel="rbf", bandwidth=0.4, debiased=True),
-        DCKA(kernel="rbf", bandwidth=2.5, intercept=True),
+        DCKA(kernel="rbf", bandwidth=2.5, intercept=False),
         DCKA(kernel="rbf", method="polynomial"),
         DCKA(kernel="rbf", psd=False),
         DCKA(kernel="rbf", psd=False, debiased=True),
         DCKA(kernel=lambda a: (1 + a @ a.T) ** 2),
-        DCKA(intercept=True),
+        DCKA(intercept=False),
         DCKA(psd=False, method="eigh"),
         RSA(ranking="device"),
         *(RSA(distance=d) for d in ("euclidean", "cosine", "correlation")),
         *(DRSA(distance=d, correlation="pearson") for d in ("euclidean", "cosine", "correlation")),
-        DRSA(intercept=True, ranking="device"),
+        DRSA(intercept=False, ranking="device"),
     ],
     ids=lambda measure: repr(measure).split(" at ")[0],
 )
@@ -70,7 +70,7 @@ def test_options(measure):
 
 @pytest.mark.parametrize(
     "measure",
-    [CKA(kernel="precomputed"), DCKA(kernel="precomputed", intercept=True)],
+    [CKA(kernel="precomputed"), DCKA(kernel="precomputed", intercept=False)],
     ids=repr,
 )
 def test_precomputed_grams(measure):
@@ -78,9 +78,10 @@ def test_precomputed_grams(measure):
 
 
 @pytest.mark.parametrize("n", [3, 4, 30, 31])
-@pytest.mark.filterwarnings("ignore:.* is not symmetric")
 def test_precomputed_distances_use_the_upper_triangle_alone(n):
-    assert_exact(DRSA(distance="precomputed", correlation="pearson"), *gaussian(3, n, n))
+    assert_exact(
+        DRSA(distance="precomputed", correlation="pearson"), *np.triu(gaussian(3, n, n), 1)
+    )
 
 
 @pytest.mark.slow
@@ -89,13 +90,13 @@ def test_functions_pass_their_options_on():
     own = y[:, :8] ** 2
     for name, arrays, options in [
         ("cka", (x, y), {"kernel": "rbf", "bandwidth": 2, "debiased": True}),
-        ("dcka", (x, y, z, own), {"kernel": "rbf", "bandwidth": 2, "intercept": True}),
+        ("dcka", (x, y, z, own), {"kernel": "rbf", "bandwidth": 2, "intercept": False}),
         ("dcka", (x, y, z), {"psd": False, "debiased": True}),
         ("rsa", (x, y), {"distance": "cosine", "correlation": "pearson"}),
         (
             "drsa",
             (x, y, z, own),
-            {"distance": "cosine", "correlation": "pearson", "intercept": True},
+            {"distance": "cosine", "correlation": "pearson", "intercept": False},
         ),
     ]:
         wanted = getattr(reference, name)(*arrays, **options)

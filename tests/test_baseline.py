@@ -87,6 +87,16 @@ def test_the_options_of_capture(tmp_path):
         assert_factors(io.load(tmp_path)[name], wanted)
 
 
+def test_it_replaces_a_capture_only_on_request(tmp_path):
+    layer = np.array(capture(NET, X, layers=LAYERS, out=tmp_path)["block2"])
+    options = {"key": KEY, "networks": 3, "layers": LAYERS, "out": tmp_path}
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        baseline(NET, X, **options)
+    assert_close(io.load(tmp_path)["block2"], layer, 0)
+    baseline(NET, X, overwrite=True, **options)
+    assert baseline(NET, X, **options)["block2"].shape == (10, 10)
+
+
 @pytest.mark.slow
 def test_one_copy_lives_at_a_time_and_all_share_a_compilation():
     class Counted(Net):
@@ -171,7 +181,8 @@ def test_standardize(how, tmp_path):
     wanted.reshape(10, 6)[:, :4] = standard(np.float64(x).reshape(10, 6)[:, :4])
     # The rounding that another batch size can bring.
     x[9, 1, 1] = np.nextafter(x[9, 1, 1], 1)
-    options = {"batches": {"batch_size": 3}, "out": {"batch_size": 3, "out": tmp_path}}.get(how, {})
+    options = {"batch_size": 3} if how in ("batches", "out") else {}
+    options |= {"out": tmp_path, "overwrite": True} if how == "out" else {}
 
     def run(x):
         return capture(nnx.Sequential(Identity()), x, standardize=True, **options)["layers.0"]

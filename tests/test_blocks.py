@@ -88,5 +88,11 @@ def test_the_blocks_compose_to_dcka_under_jit_and_vmap():
 def test_bad_numbers_give_nan(bad):
     k = K.copy()
     k[2, 3] = bad
-    for result in (gram(k), distances(k), hsic(K, k), deconfound(K, k), project_psd(k)):
+    for result in (
+        gram(k[:, :5]),
+        distances(k[:, :5]),
+        hsic(K, k),
+        deconfound(K, k),
+        project_psd(k),
+    ):
         assert np.isnan(result).all()

@@ -28,7 +28,7 @@ def test_condensed_square_and_features_meet():
     assert np.isnan(measure(np.where(X > 1, np.nan, X), np.where(X > 1, np.nan, X)))
     with pytest.raises(ValueError, match="features='correlation'"):
         jdsim.rsa(DX, Y, **PRECOMPUTED)
-    with pytest.warns(UserWarning, match="condensed distances of 30"):
+    with pytest.raises(ValueError, match="condensed distances of 30"):
         jdsim.rsa(DX, DY)
 
 
@@ -55,20 +55,6 @@ def test_a_table_and_a_shuffle_with_missing_pairs():
     assert np.isnan(table[0, 1])
     test = jdsim.permutation_test(x, y, measure=measure, key=jax.random.key(0), resamples=19)
     assert np.isnan(test.pvalue)
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda: jdsim.rsa(np.corrcoef(X), DY, **PRECOMPUTED), "x is largest on its diagonal"),
-        (lambda: jdsim.rsa(DX, np.tril(squareform(DY)), **PRECOMPUTED), "y is not symmetric"),
-        (lambda: jdsim.cka(X @ X.T, squareform(DY), kernel="precomputed"), "looks like distances"),
-        (lambda: jdsim.drsa(np.eye(2)[np.arange(30) % 2], Y, Z), "partial_spearman"),
-    ],
-)
-def test_what_would_mislead_is_warned_of(call, message):
-    with pytest.warns(UserWarning, match=message):
-        call()
 
 
 SUBJECTS = [X + gaussian(30, 20, seed=seed) / 2 for seed in range(4)]

@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 import xarray
 from cases import assert_close, expected, gaussian, triple
 
 import jdsim
-from jdsim import CKA, DCKA, RSA, Measure, MutualKNN
+from jdsim import CKA, DCKA, DRSA, RSA, Deconfounded, Measure, MutualKNN, Procrustes
+from jdsim.core.groups import with_groups
+from jdsim.selftest import reference
 from jdsim.stats import calibrate
 
 KEY, K = jax.random.key(0), 39
@@ -38,28 +41,127 @@ def tables(measure, xs=XS, ys=YS, inputs=lambda name: Z):
 
 
 def by_formula(scores, highest=1):
-    threshold = np.sort(scores, axis=0)[37]  # the 38th of 40
+    threshold = np.sort(scores[1:], axis=0)[37]  # ⌈0.95 (39 + 1)⌉ is 38
     calibrated = np.maximum(0, (scores[0] - threshold) / (highest - threshold))
     return threshold, calibrated, (scores >= scores[0] - 1e-9).mean(0)
 
 
-@pytest.mark.parametrize(
-    "measure", [CKA(), CKA(debiased=True), DCKA(), RSA(), MutualKNN()], ids=repr
-)
+def beyond(x, y, *inputs, matrix=reference.gram):
+    """The p-value of the product of the two U-centred residuals."""
+    basis = np.array([reference.u_center(matrix(z)).ravel() for z in inputs]).T
+    k, m = (reference.u_center(matrix(a)).ravel() for a in (x, y))
+    a, b = (one - basis @ np.linalg.lstsq(basis, one)[0] for one in (k, m))
+    h = (a * b).reshape(len(x), -1).sum(1)
+    return scipy.stats.norm.sf(h.mean() / (2 * scipy.stats.sem(h)))
+
+
+@pytest.mark.parametrize("measure", [CKA(), CKA(debiased=True), RSA(), MutualKNN()], ids=repr)
 def test_against_float64(measure):
-    result, scores = run(inputs=Z, measure=measure), tables(measure)
+    result, scores = run(measure=measure), tables(measure)
     assert result.score.dims == ("x", "y")
     assert list(result.x) == list(XS)
     assert result.attrs["null"] == "permutation"
     assert_close(result.score, scores[0], 1e-4)
     for name, wanted in zip(["threshold", "calibrated", "pvalue"], by_formula(scores), strict=True):
         assert_close(result[name], wanted, 1e-4)
+    assert (result.above_chance == (result.pvalue <= 0.05)).all()
     standard = (scores - scores.mean(0)) / scores.std(0)
     adjusted = (standard.max((1, 2))[:, None, None] >= standard[0] - 1e-9).mean(0)
     assert_close(result.adjusted_pvalue, adjusted, 1e-6)
     best = scores.max((1, 2))
     assert_close(result.summary, best[0], 1e-4)
     assert_close([result.summary_calibrated, result.summary_pvalue], by_formula(best)[1:], 1e-4)
+
+
+def test_dcka_must_also_pass_the_test_of_its_residuals():
+    result, scores = run(inputs=Z, measure=DCKA()), tables(DCKA())
+    residuals = np.array([[beyond(x, y, Z) for y in YS.values()] for x in XS.values()])
+    _, calibrated, shuffles = by_formula(scores)
+    assert ((shuffles <= 0.05) & (residuals > 0.05)).any()
+    assert_close(result.pvalue, np.maximum(shuffles, residuals), 1e-4)
+    assert_close(result.calibrated, calibrated * (residuals <= 0.05), 1e-4)
+    assert (result.adjusted_pvalue >= np.minimum(6 * residuals, 1) - 1e-3).all()
+    assert result.summary_pvalue >= min(6 * residuals.min(), 1) - 1e-3
+
+
+FOLLOWED, U, V, COMMON = gaussian(4, 60, 8, seed=11)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        DCKA(debiased=True),
+        pytest.param(DRSA(), marks=pytest.mark.slow),
+        pytest.param(Deconfounded(CKA(debiased=True), directions=2), marks=pytest.mark.slow),
+    ],
+    ids=repr,
+)
+def test_following_the_confounder_is_not_sharing_more(measure):
+    x, y = FOLLOWED + U / 2, FOLLOWED + V / 2
+    xs, ys = {"less": x, "more": x + COMMON}, {"less": y, "more": y + COMMON}
+    result = run(xs, ys, inputs=FOLLOWED, measure=measure, match="layer")
+    assert result.above_chance.values.tolist() == [False, True]
+    if not isinstance(measure, Deconfounded):
+        # U-centred squared distances are minus twice the U-centred Gram.
+        assert result.pvalue[0] >= beyond(x, y, FOLLOWED) - 1e-4
+
+
+@pytest.mark.slow
+def test_residuals_of_several_confounders_and_of_groups():
+    x, y, inputs = FOLLOWED + U / 2, FOLLOWED + V / 2, (FOLLOWED[:, :3], FOLLOWED[:, 3:])
+    test = jdsim.permutation_test(x, y, jdsim.Confounders(*inputs), key=KEY, resamples=K)
+    shuffles = (1 + (test.samples >= test.value).sum()) / (1 + K)
+    assert shuffles < beyond(x, y, *inputs)
+    assert_close(test.pvalue, beyond(x, y, *inputs), 1e-4)
+
+    test = jdsim.permutation_test(x, y, FOLLOWED, key=KEY, resamples=K, groups=np.arange(60) // 3)
+    means = (a.reshape(20, 3, -1).mean(1) for a in (x, y, FOLLOWED))
+    assert_close(test.pvalue, beyond(*means), 1e-4)
+
+
+@pytest.mark.slow
+def test_a_measure_without_that_test_is_refused_where_both_sides_follow():
+    x, y, measure = FOLLOWED + U / 2, FOLLOWED + V / 2, Deconfounded(Procrustes())
+    with pytest.raises(ValueError, match=r"xs\['x'\] and ys\['y'\] both follow.*untrained"):
+        run({"x": x}, {"noise": V, "y": y}, inputs=FOLLOWED, measure=measure)
+
+    def pvalue(y):
+        return jdsim.permutation_test(x, y, FOLLOWED, measure=measure, key=KEY, resamples=K).pvalue
+
+    assert pvalue(U) == pytest.approx(1 / (1 + K))
+    assert np.isnan(jax.jit(pvalue)(y))
+
+    # Shuffling a layer that follows the confounder would change what is left of it.
+    found = jdsim.permutation_test(V, y, FOLLOWED, measure=measure, key=KEY, resamples=K)
+    assert_close(found.samples, [expected(measure, V[o], y, FOLLOWED) for o in ORDERS], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "measure",
+    [
+        DCKA(debiased=True),
+        pytest.param(Deconfounded(CKA(debiased=True), directions=2), marks=pytest.mark.slow),
+    ],
+    ids=repr,
+)
+def test_a_debiased_value_is_shuffled_as_it_is(measure):
+    # Reordering a prepared value is the same as reordering a layer along with its confounder.
+    x, y = FOLLOWED + U / 2, FOLLOWED + V / 2
+    found = jdsim.permutation_test(x, y, FOLLOWED, measure=measure, key=KEY, resamples=K)
+    wanted = [expected(measure, x, y[order], FOLLOWED, FOLLOWED[order]) for order in ORDERS]
+    assert_close(found.samples, wanted, 1e-4)
+
+
+@pytest.mark.slow
+def test_blocks_and_a_store_change_nothing(tmp_path):
+    xs, ys = ({name: side[name] for name in ("relu", "noise")} for side in (XS, YS))
+    wanted = by_formula(tables(CKA(), xs, ys))[0]
+    assert_close(run(xs, ys, match="layer", store=tmp_path).threshold, np.diag(wanted), 1e-5)
+    assert_close(run(xs, ys, memory="200kB", store=tmp_path).threshold, wanted, 1e-5)
+    written = set(tmp_path.rglob("*"))
+    assert_close(run(xs, ys, store=tmp_path).threshold, wanted, 1e-5)
+    assert set(tmp_path.rglob("*")) == written
+    assert_close(run(xs, None).threshold, by_formula(tables(CKA(), xs, xs))[0], 1e-5)
 
 
 def test_summaries():
@@ -98,7 +200,8 @@ def test_wide_layers_and_confounders_of_their_own():
     assert_close(run(xs, ys).threshold, by_formula(tables(CKA(), xs, ys))[0], 1e-5)
     own = {0: Z, 1: Z**2}
     result = run(xs, ys, inputs=Z, inputs_y=own, measure=DCKA())
-    assert_close(result.threshold, by_formula(tables(DCKA(), xs, ys, own.get))[0], 1e-5)
+    wanted = by_formula(tables(DCKA(), xs, ys, own.get))[0]
+    assert_close(np.maximum(result.threshold, result.score), np.maximum(wanted, result.score), 1e-5)
 
 
 @pytest.mark.slow
@@ -113,7 +216,7 @@ def test_a_users_measure_with_no_highest_score():
 
     products = np.array([X[:, 0] @ X[order, 0] for order in [np.arange(60), *ORDERS]])
     result = run({0: X}, {0: X}, measure=Product())
-    assert_close(result.calibrated.item(), products[0] - np.sort(products)[37], 1e-4)
+    assert_close(result.calibrated.item(), products[0] - np.sort(products[1:])[37], 1e-4)
 
 
 @pytest.mark.slow
@@ -126,18 +229,26 @@ def test_groups_change_places_whole():
     assert grouped.calibrated == 0
     assert_close(grouped.pvalue.item(), test.pvalue, 1e-6)
 
+    labelled = xarray.DataArray(y, {"sentence": groups}, ("sentence", "feature"))
+    for carried in (labelled, 2 * with_groups(y, groups)):
+        assert run({0: x}, {0: carried}).pvalue == grouped.pvalue
+        assert run({0: x}, {0: carried}, groups=False).pvalue == 1 / (K + 1)
+    with pytest.raises(ValueError, match="different groups"):
+        run({0: with_groups(x, np.arange(60) % 12)}, {0: labelled})
+
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"level": 0.99}, "permutations is 39, but level=0.99 needs at least 99"),
+        ({"level": 0.99}, "permutations is 39, but must be at least 99"),
+        ({"permutations": 10**9}, "at most 1,000,000"),
         ({"level": 95}, "level is 95"),
         ({"summary": "median"}, "summary='median' is not known"),
         ({"summary": np.diag}, r"one real number, but gave float32 of shape \(2,\)"),
         ({"measure": DCKA()}, "inputs is None"),
         ({"groups": [1, 2]}, "one label a row"),
         ({"ys": {"short": Y[:50]}}, r"60 rows but ys\['short'\] has 50"),
-        ({"measure": CKA(max_bytes=20_000)}, "holding 3 layers on 60 rows would need"),
+        ({"memory": 1000}, "Raise memory"),
     ],
 )
 def test_errors(options, message):

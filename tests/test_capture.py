@@ -9,7 +9,7 @@ from flax import linen, nnx
 from typer.testing import CliRunner
 
 from jdsim import CKA, capture, io, stream, sweep
-from jdsim.cli import app
+from jdsim.cli.app import app
 from jdsim.selftest import reference
 
 X = gaussian(10, 4)
@@ -263,6 +263,8 @@ def test_the_last_token_and_all_tokens(tmp_path):
     assert_close(capture(NET, TOKENS, pool="last", **options)["block2"], last, 1e-5)
     layers = capture(NET, TOKENS, pool="tokens", batch_size=5, out=tmp_path, **options)
     assert_close(layers["block2"], full[mask], 1e-5)
+    for found in (layers, io.load(tmp_path), capture(NET, TOKENS, pool="tokens", **options)):
+        assert_close(found["block2"].groups, mask.nonzero()[0], 0)
     channels_first = capture(NET, TOKENS, layers="block2", pool="mean", axes="BCT")
     assert_close(channels_first["block2"], full.mean(2), 1e-5)
 
@@ -320,16 +322,13 @@ def noisy():
     return nnx.Sequential(nnx.BatchNorm(4, momentum=0.5, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
 
-def test_training_mode_warns_and_changes_nothing():
+def test_a_model_in_training_mode_is_evaluated_and_keeps_its_mode():
     model = noisy()
-    with pytest.warns(
-        UserWarning, match="dropout and batch statistics|batch statistics and dropout"
-    ):
-        capture(model, X)
+    assert_close(capture(model, X)["layers.1"], X, 1e-4)
     assert not model.layers[0].mean[...].any()
     assert model.layers[1].rngs.count[...] == 0
-    model.eval()
-    assert_close(capture(model, X)["layers.1"], X, 1e-4)
+    assert not model.layers[0].use_running_average
+    assert not model.layers[1].deterministic
 
 
 def test_update_state_acts_as_a_plain_call():
@@ -345,7 +344,7 @@ def test_training_mode_in_linen():
     key = jax.random.key(0)
     variables = model.init({"params": key, "dropout": key}, X)
     bound = model.bind(variables, rngs={"dropout": key}, mutable=["batch_stats"])
-    with pytest.warns(UserWarning, match="batch statistics and dropout"):
+    with pytest.raises(ValueError, match=r"layers_0 uses the batch's statistics.*update_state"):
         capture(bound, X)
     assert not bound.variables["batch_stats"]["layers_0"]["mean"].any()
     output, _ = capture(bound, X, return_output=True, update_state=True)
@@ -387,12 +386,12 @@ def test_out_writes_a_folder_that_keeps_names_and_order(tmp_path):
     wanted = {f"parts.{n}": np.tanh(linear(model.parts[n].inner, X)) for n in names}
     capture(NET, X, out=folder, pool=lambda h: h.astype(jnp.bfloat16))
     assert_close(io.load(folder)["block2"], NET.by_hand(X)["block2"], 1e-2)
-    layers = capture(model, iter([X[:9], X[9:]]), layers=Block, out=folder)
+    layers = capture(model, iter([X[:9], X[9:]]), layers=Block, out=folder, overwrite=True)
     assert all(isinstance(layer, np.memmap) for layer in layers.values())
     assert_layers(layers, wanted)
     assert_layers(io.load(folder), wanted)
     assert len(list(tmp_path.rglob("*.npy"))) == len(names)
-    shown = CliRunner().invoke(app, ["compare", str(folder), "--measure", "cka"]).output
+    shown = CliRunner().invoke(app, ["compare", str(folder), "--measure", "cka", "--full"]).output
     assert f"{reference.cka(wanted['parts.z'], wanted['parts.层1']):.4f}" in shown
 
 
@@ -404,13 +403,43 @@ def test_out_loses_nothing(tmp_path):
     capture(NET, X, out=tmp_path)
     before = sorted(tmp_path.iterdir())
     with pytest.raises(KeyboardInterrupt):
-        capture(Net(1), failing(), out=tmp_path)
+        capture(Net(1), failing(), out=tmp_path, overwrite=True)
     assert sorted(tmp_path.iterdir()) == before
     assert_layers(io.load(tmp_path), NET.by_hand(X))
     np.save(tmp_path / "mine.npy", X)
     with pytest.raises(FileExistsError, match=r"mine\.npy"):
         capture(NET, X, out=tmp_path)
     assert list(io.load(tmp_path)) == [*NET.by_hand(X), "mine"]
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_out_takes_the_same_capture_again_and_no_other(tmp_path, standardize):
+    options = {"out": tmp_path, "standardize": standardize}
+    first = {name: np.array(layer) for name, layer in capture(NET, X, **options).items()}
+    capture(NET, X, batch_size=5, **options)
+    unread = iter([X[:5], X[5:]])
+    for model, data, layers in [
+        (Net(1), unread, None),
+        (NET, X, "block2"),
+        (NET, X[:5], None),
+        (NET, np.vstack([X[:9], X[:1]]), None),
+    ]:
+        with pytest.raises(FileExistsError, match="overwrite=True"):
+            capture(model, data, layers=layers, **options)
+    assert len(list(unread)) == 1
+    assert_layers(io.load(tmp_path), first)
+
+
+def test_a_failed_write_names_its_file(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"cannot write .*000-block2\.inner\.npy"):
+            capture(NET, X, out=tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_index_of_format_1_opens_and_others_are_refused(tmp_path):
@@ -433,7 +462,6 @@ def test_the_index_of_format_1_opens_and_others_are_refused(tmp_path):
         ([X], {"layers": [NET.block2]}, "holds a Block"),
         ([X], {"pool": "max"}, "pool='max'"),
         ([X], {"pool": jnp.sum}, "one row per example"),
-        ([X], {"pool_mask": X > 0}, "no effect"),
         ([X], {"batch_size": 0}, "batch_size must be above 0"),
         ([X[:0]], {}, "no array"),
         ([TOKENS], {"pool": "mean", "pool_mask": X > 0}, r"\(10, 4\), but block2.inner"),

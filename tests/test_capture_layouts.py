@@ -112,14 +112,9 @@ def test_token_first_blocks(rows):
         assert_close(pooled["block"], wanted.mean(1), 1e-6)
 
 
-def test_a_token_first_argument_is_warned_of():
-    with pytest.warns(UserWarning, match="takes tokens first"):
-        capture(TokenFirst().block.eval(), torch.randn(5, 5, 6), layers="norm1")
-
-
 def test_unknown_channels_are_asked_for():
     model, x = nn.Sequential(nn.Tanh(), nn.Flatten(), nn.Linear(16, 2)), torch.randn(3, 4, 4)
-    with pytest.raises(ValueError, match=r"which axis of 0.*axes=\{'0': 'BCW'\}"):
+    with pytest.raises(ValueError, match=r"which axis of 0.*axes=\{'0': \.\.\.\}"):
         capture(model, x, layers="0", pool="mean")
     with pytest.warns(UserWarning, match="left out"):
         assert list(capture(model, x, pool="mean")) == ["1", "2"]
@@ -142,7 +137,8 @@ def test_labels_are_left_out_and_true_arguments_are_not():
     bert, ids = from_config("bert", **TEXT), torch.randint(50, (3, 5))
     mask = (torch.arange(5) < torch.tensor([[2], [5], [3]])).long()
     found = capture(bert, loader(ids, mask, labels, batch_size=2), layers="encoder.layer.1")
-    assert_close(found["encoder.layer.1"], hooked(bert, "encoder.layer.1", ids, mask), 1e-5)
+    wanted = hooked(bert, "encoder.layer.1", ids, mask) * mask.numpy()[..., None]
+    assert_close(found["encoder.layer.1"], wanted, 1e-5)
 
 
 def test_an_optional_argument_that_looks_like_labels_is_asked_about():
@@ -151,8 +147,9 @@ def test_an_optional_argument_that_looks_like_labels_is_asked_about():
             return self[0](x + torch.as_tensor(step).reshape(-1, 1))
 
     model, x, steps = Conditional(nn.Tanh()), torch.randn(3, 2), torch.arange(3)
-    with pytest.warns(UserWarning, match="can take it as step.*batch_args=1"):
-        assert_close(capture(model, loader(x, steps))["0"], model(x, steps), 1e-6)
+    for labels in (steps, steps / 2):
+        with pytest.raises(ValueError, match=r"can take it as step.*batch_args=1"):
+            capture(model, loader(x, labels))
     assert_close(capture(model, loader(x, steps), batch_args=1)["0"], model(x), 1e-6)
     assert_close(capture(model, loader(x, steps), batch_args=2)["0"], model(x, steps), 1e-6)
 
@@ -171,16 +168,13 @@ def test_a_tokenizers_output_and_its_padding():
             model, tokens, pool=pool, pool_mask=mask, batch_size=1, **options
         ).values()
         assert_close(found, wanted, 1e-5)
-    with pytest.warns(UserWarning, match="no pool_mask"):
-        capture(model, dict(tokens), pool="mean", **options)
 
 
-def test_what_makes_rows_incomparable_is_warned_of():
-    x = torch.randn(4, 2)
-    with pytest.warns(UserWarning, match="shuffles"):
-        capture(nn.Sequential(nn.Tanh()), loader(x, shuffle=True))
-    with pytest.warns(UserWarning, match="without running statistics"):
-        capture(nn.Sequential(nn.BatchNorm1d(2, track_running_stats=False)).eval(), x)
+def test_a_shuffling_loader_is_refused():
+    model, shuffling = nn.Sequential(nn.Tanh()), loader(torch.randn(4, 2), shuffle=True)
+    with pytest.raises(ValueError, match=r"shuffles.*shuffle=False"):
+        capture(model, shuffling)
+    assert len(capture(model, iter(shuffling))["0"]) == 4
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")

@@ -68,7 +68,7 @@ def test_words_from_a_mask():
     for mask in (None, words > 0, words - 1):
         with pytest.raises(ValueError, match="each token's word"):
             capture(model, ids, pool="words", pool_mask=mask)
-    with pytest.warns(UserWarning, match="more than one word"):
+    with pytest.raises(ValueError, match="more than one word"):
         capture(model, ids, pool="words", pool_mask=words.clip(0, 1))
 
 

@@ -83,8 +83,7 @@ def test_repeated_calls_tuples_dicts_and_bfloat16():
 
 def test_the_model_stays_as_it_was():
     model, x = nn.Sequential(nn.BatchNorm1d(4, momentum=1), nn.Dropout()), gaussian(6, 4)
-    with pytest.warns(UserWarning, match="batch statistics and dropout"):
-        capture(model, x)
+    assert_close(capture(model, x)["1"], x, 1e-4)
     with pytest.raises(RuntimeError):
         capture(model, gaussian(6, 3))
     assert model.training

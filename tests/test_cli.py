@@ -15,13 +15,13 @@ from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from jdsim import Confounders, Deconfounded, MutualKNN, io
-from jdsim.cli import app
+from jdsim.cli.app import app
 from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
 
 X, Y, Z = triple()
 LAYERS = {"block10": X, "block2": Y}
-WANTED = {name: reference.dcka(x, X**2, Z) for name, x in LAYERS.items()}
+WANTED = {name: reference.dcka(x, X**2, Z, debiased=True) for name, x in LAYERS.items()}
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +63,27 @@ def test_each_format(path, order):
     assert [(row["x"], row["y"]) for row in rows] == [(name, "b") for name in order]
     assert_close([float(row["DCKA"]) for row in rows], [WANTED[name] for name in order], 1e-5)
     assert all(f"{score:.4f}" in result.stdout for score in WANTED.values())
+    assert result.stdout.startswith("dCKA, debiased, z.npy as confounder, on 60 examples:")
+    assert [rows[0]["DCKA_variant"][:14], rows[0]["CKA_variant"]] == [
+        "dCKA, debiased",
+        "CKA, debiased",
+    ]
+    assert_close(float(rows[0]["CKA"]), reference.cka(LAYERS[order[0]], X**2, debiased=True), 1e-5)
+
+
+def test_every_cell_is_printed_only_on_request():
+    short, full = (compare(f"a.npz --measure cka {flag}").stdout for flag in ("", "--full"))
+    score = f"{reference.cka(X, Y):.4f}"
+    # Of a file against itself, a layer's best match is another one.
+    assert (short.count(score), short.count("1.0000")) == (2, 0)
+    assert (full.count(score), full.count("1.0000")) == (4, 2)
 
 
 @pytest.mark.slow
 def test_intervals_and_diagnostics():
     np.savez("c.npz", **LAYERS, **{"[red]": np.pad(Z, ((0, 0), (0, 12))) + X / 100})
-    flags = "--resamples 10 --seed 3 --level 0.8 --diagnostics --out s.csv --plot s.png"
+    flags = "--measure dcka --full --resamples 10 --seed 3 --level 0.8 --diagnostics"
+    flags += " --out s.csv --plot s.png"
     result = compare(f"c.npz b.npy --inputs z.npy {flags}")
     assert result.exit_code == 0
     halves = [np.asarray(half_sample(jax.random.key(3), i, len(X))) for i in range(10)]
@@ -76,7 +91,7 @@ def test_intervals_and_diagnostics():
     reach = scipy.stats.t(5).ppf(0.9) * np.sqrt(np.mean((samples[::2] - samples[1::2]) ** 2)) / 2
     row = read_csv("s.csv")[0]
     found = [float(row[name]) for name in ("DCKA", "DCKA_low", "DCKA_high")]
-    assert_close(found, WANTED["block10"] + np.array([0, -reach, reach]), 1e-5)
+    assert_close(found, reference.dcka(X, X**2, Z) + np.array([0, -reach, reach]), 1e-5)
     assert all(f"{value:.4f}" in result.stdout for value in (*found, reference.kept(Y, Z)))
     assert "c.npz['[red]']" in result.stdout
     assert result.stderr == (
@@ -115,7 +130,9 @@ def test_other_measures_and_repeated_inputs():
 def test_arrays_by_name_and_saved_diagnostics():
     ruled = X * np.float32([100] + [1] * 19)
     np.savez("all.npz", ruled=ruled, other=X, pixels=Z, names=["cat"])
-    result = compare("all.npz --layers ruled --inputs all.npz:pixels --diagnostics-out d.csv")
+    result = compare(
+        "all.npz --layers ruled --inputs all.npz:pixels --measure dcka --diagnostics-out d.csv"
+    )
     assert "one direction holds over 90% of all.npz['ruled']" in result.stderr
     (row,) = read_csv("d.csv")
     assert_close(float(row["kept"]), reference.kept(ruled, Z), 1e-5)
@@ -125,7 +142,9 @@ def test_bfloat16():
     half = np.asarray(jnp.asarray(X, jnp.bfloat16))
     save_file({"h": half}, "h.safetensors")
     assert compare("h.safetensors b.npy --inputs z.npy --out s.nc --store kept").exit_code == 0
-    assert_close(xarray.load_dataarray("s.nc"), reference.dcka(half, X**2, Z), 1e-5)
+    assert_close(
+        xarray.load_dataset("s.nc").DCKA, reference.dcka(half, X**2, Z, debiased=True), 1e-5
+    )
 
 
 def test_a_folder_of_models_with_every_kind_of_flag():
@@ -225,7 +244,7 @@ def test_precision():
     with xarray.open_dataset("scores.nc") as scores:
         assert scores["DCKA"].attrs["precision"] == "fast"
         assert_close(scores["DCKA"].squeeze(), list(WANTED.values()), 1e-3)
-    assert "Choose from 'exact', 'fast'" in compare("a.npz --measure cka --precision x").output
+    assert_refused("a.npz --measure cka --precision x", "'exact'", "'fast'")
 
 
 def test_permutations_add_calibrated_scores():
@@ -235,8 +254,66 @@ def test_permutations_add_calibrated_scores():
     same, unrelated = rows["block10", "same"], rows["block10", "shuffled"]
     assert_close([float(same[f"CKA_{name}"]) for name in ("calibrated", "pvalue")], [1, 0.05], 1e-5)
     assert_close(float(unrelated["CKA"]), reference.cka(X, X[::-1]), 1e-5)
-    assert "the best CKA is 1.0000: calibrated 1.0000, p = 0.0500" in result.stdout
-    assert_refused("a.npz --measure cka --permutations 19 --match layer", "--match")
+    assert "at 1.00. As the best of all, that has p = 0.050" in result.stdout
+    assert_refused("a.npz --measure cka --permutations 1000000000", "at most")
+
+    line = "a.npz --measure cka --permutations 19 --match layer --store kept --mesh --out s.csv"
+    assert compare(line).exit_code == 0
+    assert [row["CKA_above_chance"] for row in read_csv("s.csv")] == ["True", "True"]
+
+
+@pytest.mark.slow
+def test_groups():
+    """Unrelated layers of 12 sentences, each of which has 5 tokens that are alike."""
+    np.save("x.npy", X[:12].repeat(5, 0) + X / 100)
+    np.save("y.npy", Y[12:24].repeat(5, 0) + Y / 100)
+    sentences = np.arange(60) // 5
+    np.save("numbers.npy", sentences)
+    write_table("names.csv", ["word", "sentence"], (["a", f"s{i}"] for i in sentences))
+    write_table("bare.txt", ["s0"], ([f"s{i}"] for i in sentences[1:]))
+
+    def pvalue(flags):
+        result = compare(f"x.npy y.npy --measure cka --permutations 19 --out s.csv {flags}")
+        assert result.exit_code == 0, result.stderr
+        return float(read_csv("s.csv")[0]["CKA_pvalue"])
+
+    (grouped,) = {
+        pvalue(f"--groups {g}") for g in ("numbers.npy", "names.csv:sentence", "bare.txt")
+    }
+    assert pvalue("") == 0.05 < grouped
+    assert_refused("x.npy --measure cka --resamples 10 --groups names.csv", "names.csv:sentence")
+    assert_refused("x.npy --measure cka --groups numbers.npy", "--groups is for")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--out x.csv", "is an input"),
+        ("--out a/../x.csv", "is an input"),
+        ("--out link.csv", "is an input"),
+        ("--inputs z.csv:a --out ./z.csv", "is an input"),
+        ("--out linked.csv", "is an input"),
+        ("--out r.csv --diagnostics-out a/../r.csv", "both write"),
+        ("--out a/r.csv", "inside a"),
+        ("--plot shortcut/r.png", "inside a"),
+        ("--store a", "is an input"),
+    ],
+)
+def test_an_output_never_replaces_an_input(flags, cause, tmp_path):
+    for name in ("x.csv", "z.csv", "linked.csv"):
+        write_table(name, ["a", "b"], X[:, :2])
+    os.symlink("x.csv", "link.csv")
+    os.symlink("../linked.csv", "a/link.csv")
+    os.symlink("a", "shortcut")
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+    result = compare(f"a x.csv --inputs z.npy {flags}")
+    assert (result.exit_code, cause in result.stderr) == (1, True), result.stderr
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
+
+
+def test_outputs_beside_the_inputs_are_fine():
+    for _ in range(2):
+        assert compare("a/../a --measure cka --out a/../a.csv --store a/kept").exit_code == 0
 
 
 def write_table(path, header, rows):

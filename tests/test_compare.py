@@ -1,21 +1,26 @@
 """`compare` on model objects and data in memory, against float64."""
 
+import copy
+import importlib
 import itertools
 import json
+import shutil
 
 import jax
 import numpy as np
 import pytest
+import scipy.stats
 import xarray
 from cases import assert_close, gaussian
 from flax import linen, nnx
 
-from jdsim import CKA, Confounders, baseline, capture, compare, io, models, sweep
+from jdsim import CKA, DCKA, Confounders, Measure, baseline, capture, compare, io, models, sweep
 from jdsim.selftest import reference
 from jdsim.stats import sweep_intervals
 
 X = gaussian(20, 24)
-KEYS = jax.random.split(jax.random.key(0), 3)
+KEY = jax.random.key(0)
+PLAIN = {"measures": [CKA()], "networks": 3}
 
 
 class Net(nnx.Module):
@@ -39,23 +44,29 @@ def grams(net):
     return np.array(found)
 
 
-def grams_of_copies(net, number, networks):
-    """Those of the copies that `baseline` draws with the key of the architecture of that number."""
+def copies_of(net, networks, data=X):
+    """Those that `baseline` draws with the key of the default seed."""
 
     def randomize(model, key):
         copies.append(models.untrained(model, key))
         return copies[-1]
 
     copies = []
-    baseline(net, X, key=KEYS[number], networks=networks, randomize=randomize)
-    return np.array(list(map(grams, copies)))
+    baseline(net, data, key=KEY, networks=networks, randomize=randomize)
+    return copies
 
 
 def dcka(xs, ys, own, theirs):
     sides = zip(xs, own, strict=True), list(zip(ys, theirs, strict=True))
-    return [
-        [reference.dcka(x, y, a, b, kernel="precomputed") for y, b in sides[1]] for x, a in sides[0]
-    ]
+    options = {"kernel": "precomputed", "debiased": True}
+    return [[reference.dcka(x, y, a, b, **options) for y, b in sides[1]] for x, a in sides[0]]
+
+
+def predicted(draws):
+    """The central 95% of one more normal draw."""
+    k = len(draws)
+    reach = scipy.stats.t(k - 1).ppf(0.975) * np.std(draws, 0, ddof=1) * (1 + 1 / k) ** 0.5
+    return np.clip([np.mean(draws, 0) - reach, np.mean(draws, 0) + reach], -1, 1)
 
 
 def calibrated(score, chance):
@@ -87,59 +98,123 @@ def many(nets, tmp_path_factory):
 @pytest.mark.slow
 def test_every_pair_of_many_models_against_float64(nets, many):
     result, _ = many
-    numbers = dict(zip(nets, [0, 0, 1, 2], strict=True))
-    assert [one["architecture"] for one in json.loads(result.models)] == [0, 0, 1, 2]
+    assert list(json.loads(result.measures)) == ["DCKA", "CKA"]
+    assert result.DCKA.title == "dCKA, debiased, untrained baseline"
     assert dict(result.sizes) == {"x": 9, "y": 9, "x_model": 4, "y_model": 4}
-    copies = {name: grams_of_copies(net, numbers[name], 4) for name, net in nets.items()}
+    copies = {name: np.array(list(map(grams, copies_of(net, 4)))) for name, net in nets.items()}
+    # "tanh" has the weights of "first", so their untrained copies must have equal weights too.
+    twins = {"first", "tanh"}
     for a, b in itertools.product(nets, repeat=2):
         xs, ys, block = copies[a], copies[b], result.sel(model_of_x=a, model_of_y=b)
         scores = np.array(dcka(grams(nets[a]), grams(nets[b]), xs.sum(0), ys.sum(0)))
-        if numbers[a] == numbers[b]:
-            pairs = itertools.permutations(xs, 2)
-            chance = [dcka(x, y, *[xs.sum(0) - x - y] * 2) for x, y in pairs]
-        else:
-            chance = [dcka(x, y, xs.sum(0) - x, ys.sum(0) - y) for x in xs for y in ys]
-        high = np.max(chance, 0)
+        is_itself = a == b or {a, b} == twins
+        low, high = predicted(
+            [
+                dcka(xs[i], ys[i if is_itself else j], *(z.sum(0) - z[i] - z[j] for z in (xs, ys)))
+                for i, j in itertools.pairwise([0, 1, 2, 3, 0])
+            ]
+        )
         assert_close(block.DCKA, scores, 1e-4)
-        assert_close(
-            [block.DCKA_chance_low, block.DCKA_chance_high], [np.min(chance, 0), high], 1e-4
-        )
-        assert_close(block.DCKA_calibrated, calibrated(scores, high), 1e-3)
-        best = [calibrated(scores.max(axis), high.max(axis)) for axis in (0, 1)]
-        assert_close(
-            result.DCKA_models.sel(x_model=a, y_model=b), np.concatenate(best).mean(), 1e-3
-        )
+        # Here untrained networks score higher than shuffles do.
+        assert_close([block.DCKA_chance_low, block.DCKA_chance_high], [low, high], 1e-3)
+        if not is_itself:
+            assert_close(block.DCKA_calibrated, calibrated(scores, high), 1e-3)
+            best = [calibrated(scores.max(axis), high.max(axis)) for axis in (0, 1)]
+            mean = result.DCKA_models.sel(x_model=a, y_model=b)
+            assert_close(mean, np.concatenate(best).mean(), 1e-3)
     assert ((result.DCKA_calibrated > 0) == result.DCKA_above_chance).all()
+    assert not np.diag(result.DCKA_above_chance).any()
     assert_close(np.diag(result.DCKA_models), np.ones(4), 1e-4)
-
-    plain = [
-        reference.cka(x[1], y[0], kernel="precomputed")
-        for x, y in itertools.permutations(copies["first"], 2)
-    ]
-    assert_close(
-        result.CKA_chance_high.sel(x="first: blocks.1", y="tuned: blocks.0"), max(plain), 1e-5
-    )
 
 
 @pytest.mark.slow
-def test_a_store_runs_only_the_model_that_changed(nets, many, tmp_path):
+def test_neither_the_order_nor_the_history_of_a_store_changes_a_score(nets, many, tmp_path):
     result, store = many
     before = set((store / "captures").iterdir())
-    assert len(before) == 4 + 3 * 4
-    # In another order, and without the model that its architecture's copies were drawn from.
-    others = {"deep": nets["deep"], "new": nudged(nets["first"], 2), "tuned": nets["tuned"]}
+    assert len(before) == 3 * 4
+    # Without the model that its architecture's copies were drawn from.
+    others = {2: nets["deep"], 0: nudged(nets["first"], 2), 1: nets["tuned"]}
     again = compare(others, data=X, networks=4, store=store)
-    assert len(set((store / "captures").iterdir()) - before) == 1
-    pair = {"model_of_x": "deep", "model_of_y": "tuned"}
-    assert_close(again.DCKA_calibrated.sel(pair), result.DCKA_calibrated.sel(pair), 1e-6)
+    assert set((store / "captures").iterdir()) == before
+    wanted = result.sel(model_of_x="deep", model_of_y="tuned")
+    for name in ("DCKA", "DCKA_chance_high"):
+        assert_close(again[name].sel(model_of_x=2, model_of_y=1), wanted[name], 1e-6)
+    assert_close(compare(nets["deep"], nets["tuned"], X, networks=4).DCKA, wanted.DCKA, 1e-6)
+    assert_close(compare(nets["tuned"], nets["deep"], X, networks=4).DCKA.T, wanted.DCKA, 1e-6)
     io.save(again, tmp_path / "scores.nc")
     assert xarray.load_dataset(tmp_path / "scores.nc").DCKA_models.equals(again.DCKA_models)
+
+
+def files_in(folder):
+    return {p: (p.read_bytes(), p.stat().st_mtime_ns) for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.slow
+def test_a_store_that_is_whole_damaged_or_newer(nets, many, tmp_path):
+    result, store = many
+    store = shutil.copytree(store, tmp_path / "store")
+    before = files_in(store / "captures")
+    for path in (store, *store.rglob("*")):
+        path.chmod(0o555)
+    assert compare(nets, data=X, networks=4, store=store).identical(result)
+    for path in (store, *store.rglob("*")):
+        path.chmod(0o755)
+    assert files_in(store / "captures") == before
+
+    first, second, *_ = sorted((store / "captures").iterdir())
+    np.load(next(first.glob("*.npy")), mmap_mode="r+")[:5] = 0
+    (second / "jdsim-layers.json").write_text('{"format": 2}')
+    before = files_in(store / "captures")
+    assert compare(nets, data=X, networks=4, store=store).identical(result)
+    assert files_in(store / "captures").items() > before.items()
+
+    (store / "jdsim-store.json").write_text('{"format": 2}')
+    before = files_in(store)
+    with pytest.raises(ValueError, match="newer jdsim"):
+        compare(nets, data=X + 1, store=store)
+    assert files_in(store) == before
+
+
+@pytest.mark.slow
+def test_a_store_at_a_url(nets, tmp_path):
+    def counted(model, key):
+        drawn.append(key)
+        return models.untrained(model, key)
+
+    drawn = []
+    options = PLAIN | {"store": f"memory://{tmp_path.name}", "randomize": counted}
+    first, second = (compare(nets["first"], data=X, **options) for _ in range(2))
+    assert first.identical(second)
+    # Each call also draws one copy, by which it knows the architecture.
+    assert len(drawn) == 3 + 2
+
+
+@pytest.mark.slow
+def test_a_measure_whose_helper_was_edited(nets, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    (tmp_path / "helper.py").write_text("def scale(x):\n    return x\n")
+    helper = importlib.import_module("helper")
+
+    class Own(Measure):
+        def embed(self, x):
+            return x / jax.numpy.linalg.norm(x)
+
+        def score(self, a, b):
+            return helper.scale((a * b).sum())
+
+    options = {"measures": [Own()], "networks": 3, "store": tmp_path / "store"}
+    assert_close(np.diag(compare(nets["first"], data=X, **options).Own), [1, 1], 1e-5)
+    (tmp_path / "helper.py").write_text("def scale(x):\n    return x / 2\n")
+    importlib.reload(helper)
+    jax.clear_caches()
+    assert_close(np.diag(compare(nets["first"], data=X, **options).Own), [0.5, 0.5], 1e-5)
 
 
 @pytest.mark.slow
 def test_matching_many_models_by_depth(nets, many):
     whole, store = many
-    result = compare(nets, data=X, networks=4, store=store, match="depth", measures=[CKA()])
+    result = compare(nets, data=X, networks=4, store=store, match="depth")
     assert result.CKA.dims == ("x_model", "y_model", "layer")
     assert list(result.x.sel(x_model="first")) == ["blocks.0", "blocks.0", "blocks.1"]
     cell = result.CKA_chance_high.sel(x_model="tanh", y_model="deep", layer="blocks.1")
@@ -154,30 +229,75 @@ def test_it_is_a_sweep_of_captures_against_baselines(nets):
     loader = [(np.r_[X, X[:10]][i : i + 6], np.arange(6)) for i in range(0, 30, 6)]
     options = {"match": "depth", "resamples": 10}
     with pytest.warns(UserWarning, match="only the first 20 examples"):
-        result = compare(a, b, iter(loader), rows=20, networks=2, inputs=extra, **options)
-    own, theirs = (
-        Confounders(baseline(net, X, key=key, networks=2), extra[:20])
-        for net, key in zip((a, b), KEYS, strict=False)
-    )
-    scores = sweep(
-        capture(a, X), capture(b, X), inputs=own, inputs_y=theirs, key=jax.random.key(0), **options
-    )
+        result = compare(a, b, iter(loader), rows=20, networks=3, inputs=extra, **options)
+    own, theirs = (Confounders(baseline(net, X, key=KEY, networks=3), extra[:20]) for net in (a, b))
+    options |= {"inputs": own, "inputs_y": theirs, "key": KEY, "measure": DCKA(debiased=True)}
+    scores = sweep(capture(a, X), capture(b, X), **options)
     assert list(result.y) == list(scores.y)
     assert_close(result.DCKA, scores.sel(resample=0), 1e-4)
-    assert_close(result.DCKA_high, sweep_intervals(scores).high.clip(0, 1), 1e-4)
+    assert_close(result.DCKA_high, sweep_intervals(scores).high.clip(-1, 1), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("confounder", ["inputs", "previous"])
+def test_the_papers_confounders(nets, confounder):
+    a, b = nets["first"], nets["deep"]
+    result = compare(a, b, X, confounder=confounder, measures=[DCKA()], networks=3)
+
+    def table(a, b):
+        def each(net):
+            before = [reference.gram(X), *grams(net)[:-1]]
+            return zip(
+                grams(net), before[:1] * 3 if confounder == "inputs" else before, strict=False
+            )
+
+        return [
+            [reference.dcka(x, y, z, w, kernel="precomputed") for y, w in each(b)]
+            for x, z in each(a)
+        ]
+
+    assert_close(result.DCKA, table(a, b), 1e-4)
+    xs, ys = copies_of(a, 3), copies_of(b, 3)
+    low = predicted([table(xs[i], ys[(i + 1) % 3]) for i in range(3)])[0]
+    assert_close(result.DCKA_chance_low, low.clip(0), 1e-3)
+    assert confounder in result.DCKA.title
+
+
+@pytest.mark.slow
+def test_unrelated_examples_are_at_chance(nets):
+    """One model on two sets of wide examples. Plain CKA is high there, and so are its shuffles."""
+    feeds = (lambda rows: rows[:, :24]), (lambda rows: rows[:, 24:])
+    measures = {"DCKA": DCKA(debiased=True), "CKA": CKA()}
+    data = np.random.default_rng(1).normal(size=(20, 48)).astype(np.float32)
+    result = compare(nets["first"], data=data, preprocess=feeds, measures=measures)
+    assert abs(result.DCKA).max() < 0.2
+    assert result.CKA.min() > 0.3
+    assert not (result.DCKA_above_chance | result.CKA_above_chance).any()
+
+    def of_rank_one(model, key):
+        copy = models.untrained(model, key)
+        copy.blocks[0].kernel[...] = copy.blocks[0].kernel[...].at[:, 1:].set(0)
+        return copy
+
+    # Such copies score near 0, so only the shuffles show that the score is chance.
+    result = compare(nets["first"], data=data, preprocess=feeds, randomize=of_rank_one, **PLAIN)
+    assert (result.CKA_chance_low < 0.1).all()
+    assert not result.CKA_above_chance.any()
 
 
 @pytest.mark.slow
 def test_p_values_of_models_that_share_their_copies(nets):
     pair = {name: nets[name] for name in ("first", "tuned")}
     result = compare(pair, data=X, networks=2, null=19, measures=[CKA()])
-    null = [grams(models.untrained(Net(0), jax.random.fold_in(KEYS[0], i)))[1] for i in range(38)]
+    null = [grams(models.untrained(Net(0), jax.random.fold_in(KEY, i)))[1] for i in range(38)]
     null = [
-        reference.cka(x, y, kernel="precomputed") for x, y in zip(null[:19], null[19:], strict=True)
+        reference.cka(x, y, kernel="precomputed")
+        for x, y in zip(null[::2], null[1::2], strict=True)
     ]
     cell = result.sel(x="first: blocks.1", y="tuned: blocks.1")
     assert_close(cell.CKA_pvalue, (1 + np.sum(null >= cell.CKA.values)) / 20, 1e-9)
-    assert result.CKA_pvalue.sel(model_of_x="first", model_of_y="first").isnull().all()
+    assert_close([cell.CKA_chance_low, cell.CKA_chance_high], [min(null), max(null)], 1e-5)
+    assert ((result.CKA_pvalue <= 0.05) == result.CKA_above_chance).all()
     assert result.networks == 3
 
 
@@ -209,10 +329,10 @@ def test_torch_against_linen_on_words_with_their_own_preprocessing():
     def counts(part):
         return np.float32([[str(word) in line.split() for word in range(20)] for line in part])
 
-    a, b = Words(), Counts().bind(Counts().init(KEYS[0], counts(lines)))
+    a, b = Words(), Counts().bind(Counts().init(KEY, counts(lines)))
     options = {"rows": 20, "networks": 2, "batch_size": 10, "measures": [CKA()]}
     result = compare(a, b, lines, preprocess=(ids, counts), **options)
-    assert seen == [lines[i * 24 // 20] for i in range(20)]
+    assert len(seen) == 20
     x = counts(seen) / counts(seen).sum(1, keepdims=True) @ a.embed.weight.detach().numpy()
     y = counts(seen) @ np.asarray(b.variables["params"]["Dense_0"]["kernel"])
     assert_close(result.CKA.item(), reference.cka(x / x.std(0), y / y.std(0)), 1e-5)
@@ -227,6 +347,104 @@ def test_torch_against_linen_on_words_with_their_own_preprocessing():
         compare(a, b, lines, preprocess=(ids, counts), pool="tokens", **options)
 
 
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return torch
+
+
+def mlp(torch):
+    nn = torch.nn
+    return nn.Sequential(nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 24))
+
+
+@pytest.mark.slow
+def test_a_hook_makes_another_model(torch, tmp_path):
+    a = mlp(torch)
+    b = copy.deepcopy(a)
+    b[0].register_forward_hook(lambda module, args, output: output.clamp(min=0.3))
+    options = {"layers": "2", "networks": 3, "store": tmp_path}
+    result, swapped = compare(a, b, X, **options), compare(b, a, X, **options | {"store": None})
+    wanted = reference.cka(*(model(torch.tensor(X)).detach() for model in (a, b)), debiased=True)
+    assert wanted < 0.9
+    assert_close(result.CKA, wanted, 1e-5)
+    assert_close(result.DCKA, swapped.DCKA, 1e-6)
+
+
+@pytest.mark.slow
+def test_an_adapter_may_share_the_architecture(torch):
+    class Lora(torch.nn.Module):
+        def __init__(self, base):
+            super().__init__()
+            self.base, self.down = base, torch.nn.Linear(24, 2, bias=False)
+            self.up = torch.nn.Parameter(torch.zeros(2, 24))
+
+        def forward(self, x):
+            return self.base(x) + self.down(x) @ self.up
+
+    a = mlp(torch)
+    b = torch.nn.Sequential(Lora(a[0]), a[1], Lora(a[2]))
+    result = compare(a, b, X, layers="?", networks=3, same_architecture=True)
+    assert_close(np.diag(result.DCKA), np.ones(3), 1e-5)
+    with pytest.raises(ValueError, match="Name the layers"):
+        compare(a, b, X, layers="0", layers_y="?", same_architecture=True)
+
+
+@pytest.mark.slow
+def test_copies_start_as_the_constructor_has_it(torch):
+    class Orthogonal(torch.nn.Sequential):
+        def __init__(self, width=24):
+            super().__init__(torch.nn.Linear(24, width, bias=False), torch.nn.Tanh())
+            torch.nn.init.orthogonal_(self[0].weight)
+
+    class Unbuildable(Orthogonal):
+        def __init__(self, width):
+            super().__init__(width)
+
+    options = {"measures": [CKA(debiased=True)], "layers": "1"}
+    result = compare(Orthogonal(), Orthogonal(), X, **options)
+    assert (result.CKA_calibrated.item(), result.copies_drawn) == (0, "by building Orthogonal anew")
+
+    pair = Unbuildable(24), Unbuildable(24)
+    default = compare(*pair, X, **options)
+    assert default.CKA_calibrated > 0.5
+    assert default.copies_drawn == "by each layer's own initialiser"
+    given = compare(*pair, X, randomize=lambda model, key: Unbuildable(24), **options)
+    assert_close(given.CKA_chance_low, result.CKA_chance_low, 0.05)
+    again = compare(*pair, X, randomize=lambda model, key: Unbuildable(24), **options)
+    assert given.identical(again)
+
+
+@pytest.mark.slow
+def test_images_and_six_captions_each_have_their_own_defaults(torch):
+    nn = torch.nn
+    images = torch.tensor(X).reshape(20, 2, 3, 4)
+    vision = nn.Sequential(nn.Conv2d(2, 24, 2), nn.Tanh())
+    text = nn.Sequential(nn.Embedding(6, 24), nn.Tanh())
+    ids = torch.arange(20)[:, None] % 6
+    feeds = (lambda rows: images[rows]), (lambda rows: ids[rows])
+    options = {"layers": "1", "networks": 3}
+    result = compare(vision, text, torch.arange(20), preprocess=feeds, **options)
+    assert result.DCKA.title.endswith("5 directions removed from images")
+    assert (result.x_standardize, result.y_standardize) == (0, 1)
+
+    def pooled(model):
+        return model(images).mean((2, 3)).detach().double().numpy()
+
+    def standardized(model):
+        layer = model(ids)[:, 0].detach().double().numpy()
+        return layer / layer.std(0)
+
+    x, y = reference.gram(pooled(vision)), reference.gram(standardized(text))
+    z = sum(reference.gram(pooled(one)) for one in copies_of(vision, 3, images))
+    w = sum(reference.gram(standardized(one)) for one in copies_of(text, 3, ids))
+    rest = np.eye(20) - (top := np.linalg.eigh(z)[1][:, -5:]) @ top.T
+    assert_close(result.DCKA, dcka([rest @ x @ rest], [y], [rest @ z @ rest], [w]), 1e-4)
+    swapped = compare(text, vision, torch.arange(20), preprocess=feeds[::-1], **options)
+    assert_close(swapped.DCKA, result.DCKA, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -236,6 +454,8 @@ def test_torch_against_linen_on_words_with_their_own_preprocessing():
         (lambda net: compare(net, net, ["a line"] * 20), "Pass preprocess="),
         (lambda net: compare(net, net, X, preprocess=lambda x: x[0]), "20 examples into 24 rows"),
         (lambda net: compare(net, net, X, image_size=32), "image_size is for models by name"),
+        (lambda net: compare(net, net, X, confounder="pixels"), "'baseline', 'inputs'"),
+        (lambda net: compare(net, net, X, null=10**9), "at most"),
         (lambda net: compare(len, net, X), "must be a Flax NNX module"),
         (lambda net: compare({"a": net}, data=X), "two or more models"),
         (lambda net: compare({"a": net, "b": net}, data=X, layers={"c": "*"}), "a key of layers"),

@@ -99,7 +99,7 @@ def test_members_by_layer_at_every_entry_point(tmp_path, work):
         assert_close(sweep(layers, {0: Y}, inputs=given, store=tmp_path, **theirs), wanted, 1e-5)
     assert work["cells"] == 2
     assert_close(jdsim.stream([(layers, Y, inputs, SEVERAL)]), wanted, 1e-4)
-    penalty, _ = jdsim.dcka_regularizer(layers, {"a": Y, "b": Y}, inputs, SEVERAL)
+    penalty, _ = jdsim.dcka_regularizer(layers, {"a": Y, "b": Y}, inputs, SEVERAL, debiased=False)
     assert_close(penalty, np.sum(1 - wanted), 1e-5)
 
 

@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 import pandas
+import pooch
 import pytest
 from cases import patches
 from PIL import Image
@@ -81,11 +82,12 @@ def published(tmp_path, monkeypatch):
     with http.server.HTTPServer(
         ("127.0.0.1", 0), functools.partial(Handler, directory=root)
     ) as site:
-        url = f"http://127.0.0.1:{site.server_port}"
-        monkeypatch.setattr(datasets.images, "_CIFAR10", f"{url}/cifar.tar.gz")
-        monkeypatch.setattr(datasets.images, "_DOMAINNET", url)
-        monkeypatch.setattr(datasets.corruptions, "_CIFAR10_C", f"{url}/c.tar")
-        monkeypatch.setattr(datasets.sentences, "_STSB", url)
+
+        def from_here(url, *arguments, retrieve=pooch.retrieve):
+            name = url.rsplit("/", 1)[1]
+            return retrieve(f"http://127.0.0.1:{site.server_port}/{name}", *arguments)
+
+        monkeypatch.setattr(pooch, "retrieve", from_here)
         monkeypatch.setattr(datasets.downloads, "CHECKSUMS", {"stsb-ru-test.csv": "0" * 64})
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -95,11 +97,10 @@ def published(tmp_path, monkeypatch):
 
 
 def test_from_the_publishers_once(folder, published):
-    shutil.make_archive(published / "cifar", "gztar", folder, "cifar-10-batches-bin")
-    shutil.make_archive(published / "c", "tar", folder, "CIFAR-10-C")
+    shutil.make_archive(published / "cifar-10-binary", "gztar", folder, "cifar-10-batches-bin")
+    shutil.make_archive(published / "CIFAR-10-C", "tar", folder, "CIFAR-10-C")
     shutil.make_archive(published / "sketch", "zip", folder, "sketch")
-    (published / "domainnet/txt").mkdir(parents=True)
-    shutil.copy(folder / "sketch_test.txt", published / "domainnet/txt")
+    shutil.copy(folder / "sketch_test.txt", published)
     shutil.copy(folder / "stsb-pl-test.csv", published)
     check_all(None)
     shutil.rmtree(published)
@@ -108,7 +109,7 @@ def test_from_the_publishers_once(folder, published):
 
 def test_a_failed_download_is_explained_and_not_kept(published, tmp_path):
     (published / "stsb-en-test.csv").write_text("a,b,1.5\n")
-    (published / "cifar.tar.gz").write_text("<html>")
+    (published / "cifar-10-binary.tar.gz").write_text("<html>")
     (published / "stsb-ru-test.csv").write_text("a,b,1.5\n")
     for load in (
         datasets.cifar10,

@@ -4,7 +4,7 @@ import matplotlib.image
 import pytest
 from typer.testing import CliRunner
 
-from jdsim.cli import app
+from jdsim.cli.app import app
 
 
 @pytest.mark.slow

@@ -7,14 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import CKA_FAMILY, assert_close, cosines, equations, expected, gaussian, networks, triple
+from cases import (
+    CKA_FAMILY,
+    EPS,
+    assert_close,
+    cosines,
+    equations,
+    expected,
+    gaussian,
+    networks,
+    triple,
+)
 from test_sweep import OnDemand
 
 import jdsim
 from jdsim import CKA, DCKA, RSA, Confounders, Deconfounded, pairwise, sweep
 from jdsim.core import engine, steps
 from jdsim.selftest import reference
-from jdsim.sweeps import plan, programs
+from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import Hosts
 
 X, Y, Z = triple()
@@ -27,6 +37,12 @@ LINEAR = [
 def layers(n, widths):
     inputs = gaussian(n, 8)
     return [networks(inputs, p, seed=2 * i)[0] for i, p in enumerate(widths)], inputs
+
+
+def bound(measure, x, z):
+    """Debiasing drops a huge row's own entry, and so keeps little of the projected matrix."""
+    is_projected = measure.deconfounded and measure.psd
+    return max(1e-5, is_projected * EPS / reference.kept(x, z, debiased=measure.debiased))
 
 
 def in_order(measure, order, xs, ys, inputs):
@@ -44,15 +60,16 @@ def test_both_orders_with_mixed_widths_and_a_prime_count_of_rows(measure, order)
     xs[1][3] *= 1e4
     table = jax.jit(in_order, static_argnums=(0, 1))
     wanted = cosines(measure, xs, z)
-    assert_close(table(measure, order, xs, None, z), wanted, 1e-5)
-    assert_close(table(measure, order, xs[:2], xs[1:], z), wanted[:2, 1:], 1e-5)
+    assert_close(table(measure, order, xs, None, z), wanted, bound(measure, xs[1], z))
+    assert_close(table(measure, order, xs[:2], xs[1:], z), wanted[:2, 1:], bound(measure, xs[1], z))
 
 
 @pytest.mark.parametrize("order", ["pairs", "tiles"])
 @pytest.mark.parametrize("measure", LINEAR, ids=repr)
 def test_gradients_and_vmap_in_both_orders(measure, order):
     (x, *others), z = layers(61, [20, 20, 7])
-    others[1][3] *= 1e4
+    # The projection rounds at the size of that row's own entry, which debiasing then drops.
+    others[1][3] *= 1e2 if measure == DCKA(debiased=True) else 1e4
     weights, direction = gaussian(2, 3), np.float64(gaussian(61, 20, seed=9))
 
     def total(x):
@@ -132,13 +149,13 @@ def test_a_block_takes_no_more_memory_than_the_plan_allows(measure, n, widths):
 
 
 def test_values_reach_the_disk_only_if_they_do_not_fit(monkeypatch):
-    written, savez = [], np.savez
-    monkeypatch.setattr(np, "savez", lambda *a, **k: written.append(1) or savez(*a, **k))
+    written, memmap = set(), np.memmap
+    monkeypatch.setattr(np, "memmap", lambda *a, **k: written.add(a[0]) or memmap(*a, **k))
     xs, z = layers(60, [20] * 40)
     for memory, overflows in [("1MiB", False), ("200KiB", True)]:
         scores = sweep(dict(enumerate(xs)), inputs=z, memory=memory)
         assert_close(scores, cosines(DCKA(), xs, z), 1e-5)
-        assert (0 < len(written) < 40) == overflows
+        assert bool(written) == overflows
 
 
 @pytest.mark.slow
@@ -172,10 +189,9 @@ def against_the_last(baselines):
     ]
 
 
-@pytest.mark.parametrize(("mapping", "share"), [(dict, 1 / 8), (OnDemand, 1 / 8), (OnDemand, 0)])
-def test_checkpoints_share_each_layers_confounder(mapping, share, monkeypatch):
-    """With no share of the memory, each confounder waits on disk while the other is used."""
-    monkeypatch.setattr(plan, "_WAITING_SHARE", share)
+@pytest.mark.parametrize(("mapping", "memory"), [(dict, None), (OnDemand, None), (dict, 120_000)])
+def test_checkpoints_share_each_layers_confounder(mapping, memory, monkeypatch):
+    """With little memory, some confounders wait on disk while another is used."""
     prepared, prepare_inputs = [], steps.prepare_inputs
 
     def counting(measure, inputs, mask):
@@ -183,11 +199,17 @@ def test_checkpoints_share_each_layers_confounder(mapping, share, monkeypatch):
         return prepare_inputs(measure, inputs, mask)
 
     monkeypatch.setattr(steps, "prepare_inputs", counting)
-    inputs = mapping(BASELINES)
-    scores = sweep(CHECKPOINTS, CHECKPOINTS[3], inputs=inputs, match="layer")
-    assert_close(scores, against_the_last(BASELINES), 1e-5)
-    assert len(prepared) == 2
-    assert mapping is dict or inputs.reads == {"a": 1, "b": 1}
+    baselines = {power: Z**power for power in (4, 3, 2, 1)}
+    models = {s: {p: np.sin(X * s / p / 10) for p in (1, 2, 3, 4)} for s in (10, 20, 30)}
+    inputs = mapping(baselines)
+    scores = sweep(models, models[30], inputs=inputs, match="layer", memory=memory)
+    wanted = [
+        [reference.dcka(x, models[30][p], baselines[p]) for p, x in model.items()]
+        for model in models.values()
+    ]
+    assert_close(scores, wanted, 1e-5)
+    assert len(prepared) == 4
+    assert mapping is dict or inputs.reads == dict.fromkeys(baselines, 1)
 
 
 @pytest.mark.slow
@@ -202,10 +224,10 @@ def test_confounders_by_layer_among_others_in_streams_and_in_halves():
 
 def test_keys_that_could_be_models_or_layers():
     models = {"a": CHECKPOINTS[1], "b": CHECKPOINTS[2]}
-    with pytest.warns(UserWarning, match="either the models or the layers"):
-        scores = sweep(models, {"y": Y}, inputs=BASELINES, inputs_y=Z)
-    assert_close(scores.loc["b", "a"], reference.dcka(CHECKPOINTS[2]["a"], Y, Z**2, Z), 1e-5)
-    sweep(models, inputs=dict.fromkeys(models, BASELINES))
+    with pytest.raises(ValueError, match="either the models or the layers"):
+        sweep(models, {"y": Y}, inputs=BASELINES, inputs_y=Z)
+    scores = sweep(models, {"y": Y}, inputs=dict.fromkeys(models, BASELINES), inputs_y=Z)
+    assert_close(scores.loc["b", "b"], reference.dcka(CHECKPOINTS[2]["b"], Y, Z**2, Z), 1e-5)
     with pytest.raises(ValueError, match=r"no confounder for xs\[...\]\['b'\]"):
         sweep(CHECKPOINTS, inputs={"a": Z})
 

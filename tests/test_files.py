@@ -12,9 +12,10 @@ import scipy.sparse
 import xarray
 from cases import assert_close, triple
 
-from jdsim import CKA, io, sweep
+from jdsim import CKA, Predictivity, io, sweep
+from jdsim.io.layer_folder import write_layers
+from jdsim.io.natural_order import natural
 from jdsim.selftest import reference
-from jdsim.storage.natural_order import natural
 
 X, Y, _ = triple()
 TABLE = pandas.DataFrame(np.float64(X))
@@ -56,6 +57,21 @@ CSV = {
     "spaces and comments": lambda: np.savetxt(
         "x.txt", LABELLED, header="run 3\n" + " ".join(TITLES), footer="end"
     ),
+    "a title": lambda: Path("x.csv").write_text("My table, 2\n\n" + NAMED.to_csv()),
+    "titles from a spreadsheet": lambda: Path("x.csv").write_bytes(
+        f"Run,3{',' * 19}\n{',' * 20}\n{TABLE.to_csv()}".replace("\n", "\r\n").encode("utf-8-sig")
+    ),
+    "a title, no header": lambda: np.savetxt("x.csv", X, "%.8f", ",", header="Run", comments=""),
+    "Excel's sep=": lambda: Path("x.csv").write_text("sep=|\n" + NAMED.to_csv(sep="|")),
+    "decimal commas": lambda: NAMED.to_csv("x.csv", sep=";", decimal=","),
+    "those, no header": lambda: TABLE.to_csv(
+        "x.csv", sep=";", decimal=",", header=False, index=False
+    ),
+    "those in quotes": lambda: NAMED.to_csv("x.csv", decimal=","),
+    "doubled line ends": lambda: NAMED.to_csv("x.csv", lineterminator="\r\r\n"),
+    "floats named like labels": lambda: NAMED.rename(
+        columns={"unit0": "target", "unit1": "refractive_index"}
+    ).to_csv("x.csv"),
     "parquet": lambda: NAMED.assign(label=np.arange(60) % 3, kind="a").to_parquet("x.parquet"),
     "a list column": lambda: pandas.DataFrame({"f": list(X), "age": 3}).to_parquet("x.parquet"),
     "netCDF": lambda: xarray.DataArray(X).to_netcdf("x.nc", engine="scipy"),
@@ -75,14 +91,16 @@ def test_tables_give_the_clean_layer(how):
 @pytest.mark.parametrize(
     ("write", "cause"),
     [
-        (lambda: TABLE.to_csv("x.csv", header=False), "column 1 .* as ids do"),
-        (lambda: NAMED.rename_axis("stimulus").to_csv("x.csv"), "column stimulus .* as ids do"),
-        (
-            lambda: NAMED.to_csv("x.csv", sep=";", decimal=","),
-            "line 2 has '0,0' in column unit0|not a number",
-        ),
+        (lambda: TABLE.to_csv("x.csv", header=False), "column 1 .* as ids and labels do"),
+        (lambda: NAMED.rename_axis("stimulus").to_csv("x.csv"), "column stimulus .* as ids"),
+        (lambda: Path("x.csv").write_text("a;b\n1,234;5\n2,500;7\n"), "line 2 has '1,234'"),
+        (lambda: Path("x.csv").write_text("a;b\n0,5;1.234\n2,5;7,5\n"), "line 2 has '1.234'"),
         (lambda: NAMED.where(NAMED < 1).to_csv("x.csv"), "has '' in column"),
-        (lambda: Path("x.csv").write_text("My table\n" + NAMED.to_csv()), "line 1 has 1 cells"),
+        (
+            lambda: Path("x.csv").write_text("0.5,1.5\n1,2.5,3\n2.5,3,.5\n"),
+            "a header or an example",
+        ),
+        (lambda: Path("x.csv").write_text("n/a,1.5\n1.5,2.5\n2.5,.5\n"), "a header or an example"),
         (lambda: NAMED.to_csv("x.csv", encoding="utf-16"), "not UTF-8"),
         (lambda: Path("x.csv").write_text("0,1,2\n4,4,3\n2,2,5\n"), "a header or an example"),
         (lambda: Path("x.csv").write_text("a,b\n1.5,2\n,\n3,4\n"), "line 3 is an empty row"),
@@ -90,7 +108,7 @@ def test_tables_give_the_clean_layer(how):
         (lambda: with_total("Total").to_csv("x.csv"), "line 62 is a 'Total' row"),
         (lambda: with_total("").to_csv("x.csv", index=False), "line 62 is the total"),
         (lambda: Path("x.csv").write_text("1,5\n-2,25\n1,75\n"), "a decimal comma"),
-        (lambda: Path("x.csv").write_text("size\n1,5\n-2,25\n"), "not 1234,5"),
+        (lambda: Path("x.csv").write_text("size\n1,5\n-2,25\n"), "a decimal comma"),
     ],
 )
 def test_tables_that_are_refused(write, cause):
@@ -115,6 +133,62 @@ def test_a_header_of_numbers_is_asked_about(table):
         io.load("x.csv")
     assert_layers(io.load(".", header=True), {"x": table})
     assert_layers(io.load("x.csv", header=False), {"x": np.vstack([table.columns, table])})
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        (lambda: np.savetxt("x.csv", LABELLED, delimiter=","), "1"),
+        (lambda: pandas.DataFrame(LABELLED, columns=["y", *NAMED]).to_csv("x.csv"), "y"),
+        (lambda: pandas.DataFrame(LABELLED, columns=["y", *NAMED]).to_parquet("x.parquet"), "y"),
+    ],
+)
+def test_whole_numbers_among_floats_are_asked_about(write, name):
+    write()
+    with pytest.raises(ValueError, match=f"column {name} .*drop='{name}'.*keep='{name}'.*--drop"):
+        io.load(".")
+    assert_layers(io.load(".", keep=name), {"x": LABELLED})
+    assert_layers(io.load(".", drop=name), {"x": X})
+
+
+@pytest.mark.parametrize(
+    "table",
+    [NAMED.assign(dead=0), NAMED.assign(is_face=X[:, 0] > 0), (4 * NAMED).astype(int)],
+)
+def test_whole_numbers_that_are_features(table):
+    table.to_csv("a.csv", index=False)
+    table.to_parquet("b.parquet")
+    assert_layers(io.load("a.csv"), {"a": np.float64(table)})
+    assert_layers(io.load("b.parquet"), {"b": np.float64(table)})
+
+
+@pytest.mark.parametrize("widths", [(20, 24), (20, 20)])
+@pytest.mark.parametrize("by_image", [True, False])
+def test_a_folder_of_arrays_that_have_one_row(widths, by_image):
+    layers = {"conv": X[:12, : widths[0]], "fc": Y[:12, : widths[1]]}
+    images = [f"image{i}" for i in range(12)]
+    for i, image in enumerate(images if by_image else ()):
+        np.savez(image, **{name: layer[i, None] for name, layer in layers.items()})
+    for name, layer in () if by_image else layers.items():
+        np.savez(name, **dict(zip(images, layer[:, None], strict=True)))
+    assert_layers(io.load("."), layers)
+    with pytest.raises(ValueError, match="'image0' in the one and 'image11'"):
+        sweep(io.load("."), {"y": TABLE[:12].set_axis(images[::-1])}, measure=CKA())
+
+
+def test_a_captured_folder_keeps_its_groups():
+    sentences = np.arange(60) // 4
+    write_layers(Path("layers"), [{"tokens": X, "pooled": X[:15]}], groups=lambda: sentences)
+    loaded = io.load("layers")
+    assert_layers(loaded, {"tokens": X, "pooled": X[:15]})
+    assert_close(loaded["tokens"].groups, sentences, 0)
+    with pytest.raises(ValueError, match="labelled as repeats or groups"):
+        sweep(io.load("layers", "tokens"), measure=Predictivity())
+
+
+def test_a_title_that_looks_like_a_formula_stays_text():
+    io.save(xarray.DataArray([0.5], [("@layer", ["=a"])], name="=1+1"), "s.csv")
+    assert Path("s.csv").read_text().split() == ["'@layer,'=1+1", "'=a,0.5"]
 
 
 def test_parquet_and_netcdf_keep_their_labels():

@@ -42,7 +42,7 @@ def test_float32(measure, shape):
     "measure",
     [
         *(DCKA(method=route) for route in ROUTES),
-        DCKA(kernel="rbf", method="polynomial", intercept=True),
+        DCKA(kernel="rbf", method="polynomial"),
         *(DRSA(distance=d, correlation="pearson") for d in ("euclidean", "cosine", "correlation")),
     ],
     ids=repr,

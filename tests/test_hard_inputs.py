@@ -59,7 +59,6 @@ def test_a_huge_constant_column_changes_nothing(measure):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, np.uint8, bool, np.int64, ">f4"])
 @pytest.mark.parametrize("measure", [DCKA(), DRSA()], ids=repr)
-@pytest.mark.filterwarnings("ignore:many distances of")
 @pytest.mark.slow
 def test_dtypes(measure, dtype):
     arrays = [(a * 50).clip(0, 255).astype(dtype) for a in triple()]
@@ -130,7 +129,6 @@ def degenerate(x, y, z):
 
 
 @every_measure
-@pytest.mark.filterwarnings("ignore:many distances of")
 def test_degenerate_data_has_the_reference_score(measure):
     for arrays in degenerate(*triple()):
         assert_exact(measure, *arrays)
@@ -157,7 +155,6 @@ def test_degenerate_data_on_the_iterated_route(n, side):
 
 @pytest.mark.parametrize("width", [5, 40])
 @pytest.mark.parametrize("ranking", ["auto", "device"])
-@pytest.mark.filterwarnings("ignore:many distances of")
 @pytest.mark.slow
 def test_ties_in_labels_and_counts(ranking, width):
     rng = np.random.default_rng(0)
@@ -198,7 +195,7 @@ def test_two_bandwidths_give_two_scores():
 
 
 @pytest.mark.parametrize("shape", [(60, 20, 24, 8), (41, 100, 4200, 70)], ids=["tall", "wide"])
-@pytest.mark.parametrize("measure", [*CKA_FAMILY, DCKA(kernel="rbf", intercept=True)], ids=repr)
+@pytest.mark.parametrize("measure", [*CKA_FAMILY, DCKA(kernel="rbf", intercept=False)], ids=repr)
 @pytest.mark.slow
 def test_masked_rows_have_no_effect(measure, shape):
     arrays = triple(*shape)

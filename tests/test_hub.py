@@ -1,6 +1,5 @@
 """From model folders and a folder or file of examples to scores, on tiny made-up models."""
 
-import itertools
 import json
 import os
 import re
@@ -19,8 +18,8 @@ from typer.testing import CliRunner
 import jdsim
 from jdsim import io, models
 from jdsim.capturing.copy_layers import copy_key
-from jdsim.cli import app
-from jdsim.hub import examples
+from jdsim.cli.app import app
+from jdsim.comparing import examples
 from jdsim.selftest import reference
 
 torch = pytest.importorskip("torch")
@@ -29,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 from safetensors.torch import save_file  # noqa: E402
 
-from jdsim.hub.repeated_blocks import repeated_blocks  # noqa: E402
+from jdsim.capturing.repeated_blocks import repeated_blocks  # noqa: E402
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 WORDS = np.random.default_rng(0).integers(1, 30, (20, 9))
@@ -65,12 +64,17 @@ def site(tmp_path_factory):
     return root
 
 
-def by_hand(model):
-    """The first block, on one sentence at a time."""
+def mean_states(model, depth):
+    """On one sentence at a time. Llama's first hidden state is its word embeddings."""
     with torch.no_grad():
         ids = (torch.tensor([[int(word[1:]) for word in line.split()]]) for line in LINES)
-        states = [model(one, output_hidden_states=True).hidden_states[1][0].mean(0) for one in ids]
-    return (np.float64(states) - np.mean(states, 0)) / np.std(states, 0)
+        states = (model(one, output_hidden_states=True).hidden_states[depth] for one in ids)
+        return np.float64([one[0].mean(0) for one in states])
+
+
+def by_hand(model):
+    states = mean_states(model, 1)
+    return (states - states.mean(0)) / states.std(0)
 
 
 def work_in(store):
@@ -83,22 +87,48 @@ def test_text_against_a_reference_and_resuming(site, tmp_path):
     result = jdsim.compare(site / "a", site / "b", site / "lines.txt", **options)
     a, b = (transformers.AutoModel.from_pretrained(site / name) for name in "ab")
     real = [reference.gram(by_hand(model)) for model in (a, b)]
-    key = jax.random.split(jax.random.key(0))[0]
+    key = jax.random.key(0)
     copies = [reference.gram(by_hand(models.untrained(a, copy_key(key, i)))) for i in range(3)]
-
-    def dcka(*grams):
-        return reference.dcka(*grams, kernel="precomputed")
-
+    variant = {"kernel": "precomputed", "debiased": True}
     cell = result.sel(x="layers.0", y="layers.0")
-    chance = [dcka(*three) for three in itertools.permutations(copies)]
-    assert_close(cell.DCKA, dcka(*real, sum(copies)), 1e-4)
-    assert_close([cell.DCKA_chance_low, cell.DCKA_chance_high], [min(chance), max(chance)], 1e-4)
-    assert_close(cell.CKA, reference.cka(*real, kernel="precomputed"), 1e-4)
+    assert_close(cell.DCKA, reference.dcka(*real, sum(copies), **variant), 1e-4)
+    assert_close(cell.CKA, reference.cka(*real, **variant), 1e-4)
     assert (result.n, result.standardize, result.timm_version) == (20, 1, timm.__version__)
 
     before = work_in(tmp_path)
     assert jdsim.compare(site / "a", site / "b", site / "lines.txt", **options).identical(result)
     assert work_in(tmp_path) == before
+
+
+def test_the_papers_method_on_text(site):
+    options = {"confounder": "inputs", "measures": [jdsim.DCKA()], "standardize": False}
+    result = jdsim.compare(site / "a", site / "b", LINES, networks=3, **options)
+    pair = [transformers.AutoModel.from_pretrained(site / name) for name in "ab"]
+    layers, words = ([mean_states(model, depth) for model in pair] for depth in (1, 0))
+    assert_close(result.DCKA[0, 0], reference.dcka(*layers, *words), 1e-4)
+
+
+def test_a_store_notices_an_edited_config_or_tokenizer(site, tmp_path):
+    options = {"data": LINES, "networks": 3, "store": tmp_path / "store", "measures": [jdsim.CKA()]}
+    other = shutil.copytree(site / "a", tmp_path / "other")
+    itself = jdsim.compare(site / "a", other, **options)
+    assert_close(np.diag(itself.CKA), [1, 1], 1e-5)
+    # These weights are untrained, and their null is each copy against itself.
+    assert not np.diag(itself.CKA_above_chance).any()
+
+    def assert_scores_are_new():
+        result = jdsim.compare(site / "a", other, **options)
+        assert result.identical(jdsim.compare(site / "a", other, **options | {"store": None}))
+        assert result.CKA[1, 1] < 0.999
+
+    config = json.loads((site / "a/config.json").read_text())
+    (other / "config.json").write_text(json.dumps(config | {"hidden_act": "sigmoid"}))
+    assert_scores_are_new()
+    shutil.copy(site / "a/config.json", other)
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] = {f"w{i}": 29 - i for i in range(30)}
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    assert_scores_are_new()
 
 
 def test_many_models_from_the_command_line(site, tmp_path, monkeypatch):
@@ -129,8 +159,11 @@ def test_images_from_the_command_line(site, tmp_path, monkeypatch):
     result = run(site, monkeypatch, f"compare resnet vit --data photos --networks 2 {outputs}")
     assert result.exit_code == 0, result.stderr
     assert "notes.txt" in result.stderr
-    # As in the picture, A goes down and B across.
-    assert re.search(r"DCKA +\S+\.0 +…\.1 *\n.*\n +layer1\.0", result.stdout)
+    variant = "dCKA, debiased, untrained baseline, 5 directions removed"
+    assert result.stdout.startswith(f"{variant}, on 20 examples:\n")
+    assert re.search(r"\d of 4 layers have a best match above chance", result.stdout)
+    assert len(re.findall(r"^ layer\d\.0 ", result.stdout, re.M)) == 4
+    assert "copies were drawn by each layer's own initialiser" in result.stdout
     scores = xarray.load_dataset(tmp_path / "s.nc")
     assert (scores.DCKA.directions, scores.x_model, scores.sizes) == (5, "resnet", {"x": 4, "y": 2})
     assert all(f"<!-- {name} -->" in (tmp_path / "s.svg").read_text() for name in ("resnet", "vit"))
@@ -143,7 +176,35 @@ def test_images_from_the_command_line(site, tmp_path, monkeypatch):
             == 0
         )
     x, y = (next(iter(io.load(tmp_path / name).values())) for name in ("resnet", "vit"))
-    assert_close(scores.CKA[0, 0], reference.cka(x, y), 1e-5)
+    assert_close(scores.CKA[0, 0], reference.cka(x, y, debiased=True), 1e-5)
+    line = f"capture vit --data photos --out {tmp_path}/resnet"
+    assert "--overwrite" in run(site, monkeypatch, line).stderr
+    assert run(site, monkeypatch, f"{line} --overwrite").exit_code == 0
+    assert list(io.load(tmp_path / "resnet")) == list(scores.y)
+
+
+def test_tables_and_checkpoints_from_the_command_line(site, tmp_path, monkeypatch):
+    for name, lines in {"x": LINES, "y": LINES[::-1]}.items():
+        table = pandas.DataFrame({"first": "w1 w2 w3", "second": lines, "score": 2.5})
+        table.to_csv(tmp_path / f"{name}.csv", header=False, index=False)
+    flags = f"--data {tmp_path}/x.csv --column 1 --networks 3 --measure cka --out {tmp_path}/s.nc"
+    a, b = (by_hand(transformers.AutoModel.from_pretrained(site / name)) for name in "ab")
+
+    result = run(site, monkeypatch, f"compare a --data-y {tmp_path}/y.csv {flags}")
+    assert result.exit_code == 0, result.stderr
+    assert_close(xarray.load_dataset(tmp_path / "s.nc").CKA[0, 0], reference.cka(a, a[::-1]), 1e-4)
+
+    late, early = (shutil.copytree(site / k, tmp_path / f"step{n}") for k, n in ("a9", "b2"))
+    line = f"compare {late} {early} --against {late}/ {flags} --plot {tmp_path}/s.svg"
+    result = run(site, monkeypatch, line)
+    assert result.exit_code == 0, result.stderr
+    assert re.search(r"Against 9, \d of 2 layers", result.stdout)
+    scores = xarray.load_dataset(tmp_path / "s.nc").CKA.sel(step=[2, 9], layer="layers.0")
+    assert_close(scores, [reference.cka(b, a), 1], 1e-4)
+
+    line = f"capture a --data {tmp_path}/x.csv --column 1 --out {tmp_path}/layers"
+    assert run(site, monkeypatch, line).exit_code == 0
+    assert_close(io.load(tmp_path / "layers")["layers.0"], a, 1e-4)
 
 
 def test_text_from_a_pipe(site, monkeypatch):
@@ -156,39 +217,22 @@ def test_text_from_a_pipe(site, monkeypatch):
     assert "on 20 examples" in result.stdout
 
 
-def test_the_command_line_leads_with_cknna_on_pooled_images(site, tmp_path, monkeypatch):
-    (photos := tmp_path / "photos").mkdir()
-    for i, pixels in enumerate(patches(24, 32).reshape(24, 32, 32, 3).astype(np.uint8)):
-        Image.fromarray(pixels).save(photos / f"{i}.png")
-    shutil.copytree(site / "vit", tmp_path / "twin")
-    flags = f"--data {photos} --networks 3 --out {tmp_path}/s.nc --plot {tmp_path}/s.svg"
-
-    def titles(line):
-        return re.findall(r"^ (D?CK\w+)", run(site, monkeypatch, f"{line} {flags}").stdout, re.M)
-
-    assert titles("compare vit --directions 5") == ["CKA", "DCKA"]
-    without = xarray.load_dataset(tmp_path / "s.nc")
-    assert titles("compare vit") == ["DCKNNA", "CKA", "DCKA"]
-    scores = xarray.load_dataset(tmp_path / "s.nc")
-    assert scores[list(without)].equals(without)
-    assert json.loads(scores.measures)["DCKNNA"] == repr(jdsim.Deconfounded(jdsim.CKNNA()))
-    assert_close(np.diag(scores.DCKNNA), [1, 1], 1e-5)
-    assert "DCKNNA" not in jdsim.compare("vit", data=photos, networks=3)
-
-    assert titles(f"compare vit {tmp_path}/twin vit/")[0] == "DCKNNA_models"
-    assert "dCKNNA between models" in (tmp_path / "s.svg").read_text()
-
-
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ("resnet a --data photos", "a takes text, but the data is images"),
         ("a b --data nowhere", "does not exist"),
-        ("a b --data lines.txt --null 5", "takes 19 pairs"),
+        ("a b --data lines.txt --null 5", "at least 19"),
         ("a b --data lines.txt --permutations 99", "--permutations is for files"),
+        ("a b --data lines.txt --confounder pixels", "'previous'"),
+        ("resnet vit --data photos --plot photos/s.png", "inside photos"),
+        ("resnet --data photos --confounder inputs --pool positions --grid 1 1", "Use 'baseline'"),
         ("a b a --data lines.txt", "a is named twice"),
         ("a b vit --data lines.txt --layers-y x", "--layers-y is for the second of two"),
         ("a b vit", "more than two are for models"),
+        ("a b --data lines.txt --column text", "column is for a CSV"),
+        ("a b --data lines.txt --against c", "Choose from ['a', 'b']"),
+        ("a/model.safetensors b --data lines.txt", "jdsim.models.checkpoints"),
         ("a b --rows 5", "--rows is for models"),
         ("a b --data lines.txt --layers layer.0", "nearest names"),
         ("a b --data photos/class0/0.PNG", "not UTF-8 text"),

@@ -11,15 +11,15 @@ from cases import assert_close, patches
 from PIL import Image
 
 from jdsim import capture, models
-from jdsim.hub.examples import read_examples
+from jdsim.comparing.examples import read_examples
 
 torch = pytest.importorskip("torch")
 timm, hf, soundfile = map(pytest.importorskip, ["timm", "transformers", "soundfile"])
 
 from safetensors.torch import save_file  # noqa: E402
 
-from jdsim.hub import published  # noqa: E402
-from jdsim.hub.repeated_blocks import repeated_blocks  # noqa: E402
+from jdsim.capturing.repeated_blocks import repeated_blocks  # noqa: E402
+from jdsim.comparing import published  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -56,9 +56,14 @@ def square():
     return hf.ViTImageProcessor(size={"height": 32, "width": 32})
 
 
+def without_parts(layers):
+    """A block that returns a tuple gives `name:0`, in some versions of transformers."""
+    return {name.partition(":")[0]: layer for name, layer in layers.items()}
+
+
 def run(folder, data, out=None, **options):
     loaded = published.load(folder, read_examples(data, 99), "cpu", **options)
-    return loaded.capturer(3)(loaded.model, out)
+    return without_parts(loaded.capturer(3)(loaded.model, out))
 
 
 def output_of(model, name, *args, **kwargs):
@@ -111,7 +116,7 @@ def test_both_stacks_and_little_padding(tmp_path):
     model = saved(tmp_path, hf.T5Model(hf.T5Config(**T5)))
     loaded = published.load(tmp_path, read_examples(LINES, 99), "cpu", pool="words")
     capturer = loaded.capturer(32)
-    layers = capturer(loaded.model, tmp_path / "out")
+    layers = without_parts(capturer(loaded.model, tmp_path / "out"))
     assert list(layers) == [f"{s}coder.block.{i}" for s in ("en", "de") for i in (0, 1)]
     for name, layer in layers.items():
         calls = ((torch.tensor([row]), None, torch.tensor([[0, *row[:-1]]])) for row in IDS)
@@ -119,14 +124,14 @@ def test_both_stacks_and_little_padding(tmp_path):
     assert capturer.groups.tolist() == [i for i, row in enumerate(IDS) for _ in row]
     masks = [batch.pool_mask.flatten() for batch in capturer.batches(loaded.model)]
     assert 0 < (torch.cat(masks) == 0).float().mean() < 0.1
-    assert list(run(tmp_path, LINES, layers="block.0")) == ["block.0:0"]
+    assert list(run(tmp_path, LINES, layers="block.0")) == ["block.0"]
 
 
 def test_a_masking_model_sees_every_patch(tmp_path):
     model = saved(tmp_path, hf.ViTMAEModel(hf.ViTMAEConfig(**VISION)), square())
     layers = run(tmp_path, PHOTOS, pool="patches")
     block = list(layers)[-1]
-    with pytest.warns(UserWarning, match="does not repeat"):
+    with pytest.raises(ValueError, match="gives other values"):
         capture(model, PIXELS, layers=block, pool="mean")
     model.config.mask_ratio = 0.0
     assert_close(layers[block], output_of(model, block, PIXELS)[:, 1:].mean(1), 1e-5)

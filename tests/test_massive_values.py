@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from cases import EPS, MEASURES, assert_close, assert_exact, expected, tolerance
+from cases import EPS, MEASURES, assert_close, assert_exact, cosines, expected, tolerance
 from test_gradients import assert_matches_differences
 
 import jdsim
@@ -138,8 +138,26 @@ def test_seeded_draws(measure):
         assert error <= bound(measure, x), (seed, error)
 
 
-def test_deconfounding_beside_a_massive_feature_is_warned_of():
-    x, y, z = arrays(60, 20)
-    x[:, 0] *= 1e4
-    with pytest.warns(UserWarning, match="features of x are hundreds of times the rest"):
-        Deconfounded(Procrustes())(x, y, z)
+@pytest.mark.slow
+def test_deconfounding_beside_a_massive_feature():
+    x, y, z = arrays(200, 20)
+    measure, shared = Deconfounded(CCA()), x[:, 0].copy()
+    x[:, 0] = y[:, 0] = 100 * shared
+    assert_exact(measure, x, y, z)
+    dead = x * np.float32([1] * 4 + [1e-9] * 16)
+    assert np.isfinite(measure(dead, y, z))
+    x[:, 0] = y[:, 0] = 3000 * shared
+    with pytest.raises(ValueError, match=r"a feature of x is .* Standardise"):
+        measure(x, y, z)
+    assert np.isnan(jax.jit(measure)(x, y, z))
+    assert_exact(Deconfounded(Procrustes()), x, y, z)
+    assert_exact(Deconfounded(CCA(variance=0.99), max_ratio=1e4), x, y, z)
+
+
+@pytest.mark.slow
+def test_one_huge_row_in_a_table_of_dense_matrices():
+    x, y, z = arrays(1500, 1500)
+    for a in (x, y):
+        a[0] = 1e4 * z[0, 0] * np.sign(a[1])
+    scores = jdsim.sweep({0: x, 1: y, 2: x + y}, measure=CKA())
+    assert_close(scores, cosines(CKA(), [x, y, x + y]), 3e-6)

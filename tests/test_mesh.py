@@ -1,13 +1,8 @@
 """Several devices and hosts. JAX fixes its devices at start-up, so each check is a new process."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import jax
 import numpy as np
+import processes
 import pytest
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -20,18 +15,6 @@ from jdsim.sweeps.hosts import AXIS
 TPU_POD = AbstractMesh((8,), (AXIS,), (AxisType.Auto,))
 
 
-def run_together(*commands):
-    script = Path(__file__).with_name("on_mesh.py")
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
-    processes = [subprocess.Popen([sys.executable, script, *c], env=environment) for c in commands]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0] * len(processes)
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-
-
 @pytest.mark.parametrize(
     "check",
     [
@@ -41,27 +24,52 @@ def run_together(*commands):
             for check in (
                 "own_measures",
                 "many_layers",
+                "fingerprints",
                 "own_device",
                 "memory_falls",
                 "split_matrix",
                 "split_sweep",
                 "moments_across_devices",
                 "sharded_batch",
+                "sharded_capture",
                 "inside_shard_map",
             )
         ),
     ],
 )
 def test_four_devices(check):
-    run_together([check])
+    processes.run("on_mesh.py", check)
+
+
+@pytest.mark.parametrize(
+    "check", ["projection_on_a_tpu", "batches", "overflow", "traffic", "real_free_memory"]
+)
+@pytest.mark.slow
+def test_the_routes_of_an_accelerator(check):
+    processes.run("on_accelerator.py", check, routes="tpu")
 
 
 @pytest.mark.slow
 def test_two_processes(tmp_path):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
-    run_together(*(["two_hosts", address, rank, tmp_path] for rank in "01"))
+    processes.run("on_mesh.py", "two_hosts", tmp_path, hosts=2)
+
+
+@pytest.mark.parametrize("routes", ["cpu", "gpu", "tpu"])
+@pytest.mark.parametrize("layout", ["unsharded", "automatic", "explicit", "hosts"])
+@pytest.mark.grid
+def test_every_entry_point(layout, routes):
+    processes.run("entry_points.py", layout, hosts=1 + (layout == "hosts"), routes=routes)
+
+
+@pytest.mark.slow
+def test_every_entry_point_on_explicit_axes():
+    processes.run("entry_points.py", "explicit", routes="gpu")
+
+
+@pytest.mark.slow
+def test_arrays_that_span_two_hosts():
+    checks = "refusals", "streams", "capture", "lazy_captures"
+    processes.run("entry_points.py", "hosts", *checks, hosts=2, routes="tpu")
 
 
 def on_pod(tree, *axes):
@@ -83,7 +91,9 @@ def export(kernel, measure, *arguments):
 def test_kernels_export_for_a_tpu_mesh(measure):
     xs, inputs = (jax.ShapeDtypeStruct(s, np.float32) for s in [(8, 2000, 64), (2000, 768)])
     shared = on_pod(jax.eval_shape(measure.prepare_inputs, inputs))
-    stack = on_pod(export(programs.prepare_each, measure, (on_pod(xs, AXIS), None), shared), AXIS)
+    stack = on_pod(
+        export(programs.prepare_each, measure, [(on_pod(xs, AXIS), None)], shared)[0], AXIS
+    )
     for count in (1, 8):  # by pairs, and by tiles
         edge, wanted = [stack] * count, on_pod(np.ones((8 * count, 8 * count), bool), AXIS)
         assert export(programs.compare, measure, edge, edge, wanted).shape == wanted.shape

@@ -10,12 +10,10 @@ from flax import nnx
 from numpy import nan
 from numpy.testing import assert_allclose
 
-from jdsim import baseline, models
-from jdsim.capturing.copy_layers import Copies
+from jdsim import CKA, baseline, models
 from jdsim.capturing.random_copies import reinitialize
 from jdsim.selftest import reference
-from jdsim.stats import random_networks as null_module
-from jdsim.stats.null import null_test
+from jdsim.stats import null_test
 from jdsim.stats.random_networks import random_network_scores
 
 KEY = jax.random.key(0)
@@ -84,10 +82,17 @@ def null_scores(*args, **options):
     return random_network_scores(Network(), *(args or [X]), **defaults | options)
 
 
-@pytest.mark.parametrize("chunk_bytes", [0, 35_000], ids=["alone", "in chunks of 4"])
-def test_random_network_scores(chunk_bytes, monkeypatch):
-    monkeypatch.setattr(null_module, "MAX_CHUNK_BYTES", chunk_bytes)
-    null = null_scores()
+class Loader:
+    """Networks that read a loader run one at a time, and not under `vmap`."""
+
+    def __iter__(self):
+        yield X
+
+
+# A network and its layers take 8,640 bytes.
+@pytest.mark.parametrize("data", [Loader(), X], ids=["alone", "in chunks of 4"])
+def test_random_network_scores(data):
+    null = null_scores(data, memory=42_000)
     assert null.dims == ("pair", "layer")
     assert list(null.layer) == ["second", "first"]
     pairs = [zip(random_layers(2 * i), random_layers(2 * i + 1), strict=True) for i in range(3)]
@@ -131,32 +136,28 @@ def test_a_table_is_tested_cell_by_cell_and_corrected_as_a_whole():
         null_test(by_layer([1]), null)
 
 
-def test_no_network_of_a_null_is_in_a_baseline(monkeypatch):
+def test_no_network_of_a_null_is_in_a_baseline():
     def record(model, key):
         copy = models.untrained(model, key)
         seen.extend(np.asarray(m.kernel[...]).tobytes() for m in (copy.first, copy.second))
         return copy
 
     seen = []
-    monkeypatch.setattr(null_module, "MAX_CHUNK_BYTES", 0)
     own = baseline(Network(), X, key=KEY, networks=4, randomize=record)
-    null_scores(inputs=own, randomize=record)
+    null_scores(Loader(), inputs=own, randomize=record)
     assert len(set(seen)) == len(seen) == 2 * (4 + 6)
 
 
 def test_a_small_budget_cuts_up_the_rows():
-    def rows_seen(output):
+    def first_feature(output):
         seen.add(len(output))
-        return output
+        return output[:, :1]
 
-    seen = set()
-    whole = random_layers(0)[1]
+    seen, tall = set(), np.tile(X, (50, 1))
     # The weights take 4,800 bytes, and the layers 192 a row.
-    options = {"pool": rows_seen}
-    copies = Copies(Network(), (X,), reinitialize, options)
-    (cut,) = null_module._captures(copies, KEY, range(1), 4800 + 1920)
-    assert seen == {10}
-    assert_close(cut["first"] - cut["first"][0], whole - whole[0], 1e-3)
+    null = null_scores(tall, pool=first_feature, measure=CKA(), pairs=1, memory=4800 + 192 * 500)
+    assert seen == {500}
+    assert_close(null[0, 0], reference.cka(*(random_layers(i)[0][:, :1] for i in (0, 1))), 1e-5)
 
 
 @pytest.mark.parametrize(

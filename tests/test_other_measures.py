@@ -37,9 +37,7 @@ from jdsim.selftest import reference
 X, Y, Z = triple()
 PLAIN = [
     Procrustes(),
-    CCA(),
-    CCA(variance=0.9),
-    CCA(weighted=True),
+    *(CCA(max_chance=1, **options) for options in ({}, {"variance": 0.9}, {"weighted": True})),
     MutualKNN(),
     DistanceCorrelation(),
     DistanceCorrelation(debiased=True),
@@ -112,20 +110,18 @@ def test_against_float64_on_hard_data(measure):
 
 
 @every
-@pytest.mark.filterwarnings("ignore:CCA.* keeps")
 def test_layers_wider_than_they_are_tall(measure):
     x, y, z = triple(41, 100, 70, 50)
-    if measure in (CCA(), CCA(weighted=True), Deconfounded(CCA(weighted=True))):
+    if measure in (PLAIN[1], PLAIN[3], Deconfounded(PLAIN[3])):
         assert np.isnan(measure(x, y, z))
     else:
         assert_exact(measure, x, y, z)
 
 
-@pytest.mark.filterwarnings("ignore:CCA.* keeps")
 def test_what_means_nothing_is_never_one():
     x, y = gaussian(2, 41, 100)
-    assert np.isnan(CCA(variance=0.9999)(x, y))
-    assert np.isnan(CCA()(np.tile(x[:21], (2, 1))[:41], np.tile(y[:21], (2, 1))[:41]))
+    assert np.isnan(CCA(variance=0.9999, max_chance=1)(x, y))
+    assert np.isnan(CCA(max_chance=1)(np.tile(x[:21], (2, 1))[:41], np.tile(y[:21], (2, 1))[:41]))
     assert Predictivity()(x, y) < 0.05
     labels = np.eye(2, 100)[np.arange(41) % 2]
     for flat in (labels, np.abs(x[:, :1]) * y[0], replaced(x, 3, 0)):

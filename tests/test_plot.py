@@ -1,4 +1,5 @@
 import itertools
+import json
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -7,9 +8,9 @@ import scipy.stats
 import xarray
 from cases import assert_close, triple
 
-from jdsim import DRSA, diagnose, plot
+from jdsim import CKA, DRSA, diagnose, pairwise, plot
 from jdsim.selftest import reference
-from jdsim.stats import NoiseCeiling
+from jdsim.stats import NoiseCeiling, null_test, summary
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +31,38 @@ def layers(count):
 
 def texts(labels):
     return [label.get_text() for label in labels]
+
+
+def greyed(ax):
+    return np.argwhere(~np.ma.getmaskarray(ax.images[1].get_array())).tolist()
+
+
+def compared(values, **attrs):
+    """A result of `compare` with those scores, in which chance is 0.5."""
+    chance = xarray.full_like(values, 0.5)
+    variables = {
+        "DCKA": values.assign_attrs(title="dCKA, debiased"),
+        "DCKA_chance_high": chance,
+        "DCKA_above_chance": values > chance,
+        "DCKA_calibrated": (2 * values - 1).clip(0),
+    }
+    return xarray.Dataset(variables, attrs={"measures": json.dumps({"DCKA": ""}), **attrs})
+
+
+def of_many_models():
+    owners, names = ["m", "m", "n", "n"], ["a", "b"] * 2
+    labels = [f"{owner}: {name}" for owner, name in zip(owners, names, strict=True)]
+    result = compared(scores(x=labels, y=labels) + np.eye(4))
+    for side in "xy":
+        coords = {f"model_of_{side}": (side, owners), f"layer_of_{side}": (side, names)}
+        result = result.assign_coords(coords).set_xindex(f"model_of_{side}")
+    return result.assign(DCKA_models=scores(x_model=["m", "n"], y_model=["m", "n"]))
+
+
+def test_heatmap_takes_the_array_of_pairwise():
+    x, y, _ = triple()
+    table = pairwise([x, y], [x], measure=CKA())
+    assert_close(plot.heatmap(table).images[0].get_array(), [[1], [reference.cka(x, y)]], 1e-5)
 
 
 def test_heatmap_puts_x_down_and_names_as_text():
@@ -66,7 +99,8 @@ def test_depth_draws_a_line_for_each_model():
     ax = plot.depth(result)
     ax.figure.canvas.draw()
     np.testing.assert_array_equal([line.get_ydata() for line in ax.lines], result)
-    assert texts(ax.get_legend().get_texts()) == ["dCKA _m", "dCKA $n^$"]
+    assert texts(ax.get_legend().get_texts()) == ["_m", "$n^$"]
+    assert ax.get_title() == "dCKA"
 
 
 def test_depth_draws_intervals_and_the_nulls_band():
@@ -74,7 +108,7 @@ def test_depth_draws_intervals_and_the_nulls_band():
     null = scores(layer=layers(4)[::-1], pair=range(30))
     ax = plot.depth(result, null=null, level=0.5)
     ax.figure.canvas.draw()
-    bars, band = ax.collections
+    bars, _, band = ax.collections
     whole, halves = result.values[0], result.values[1:]
     reach = scipy.stats.t(5).ppf(0.75) * np.sqrt(np.mean((halves[::2] - halves[1::2]) ** 2, 0)) / 2
     assert_close(ax.lines[0].get_ydata(), whole, 0)
@@ -82,25 +116,31 @@ def test_depth_draws_intervals_and_the_nulls_band():
     corners = band.get_paths()[0].vertices
     for position, name in enumerate(layers(3)):
         ends = np.unique(corners[corners[:, 0] == position, 1])
-        assert_close(ends, np.quantile(null.sel(layer=name), [0.25, 0.75]), 1e-12)
-    assert texts(ax.get_legend().get_texts()) == ["dCKA", "random networks"]
+        # Chance is the ⌈0.5 (30 + 1)⌉-th smallest.
+        assert_close(ends, np.sort(null.sel(layer=name))[[0, 15]], 1e-12)
+    assert texts(ax.get_legend().get_texts()) == ["random networks", "not above chance"]
     with pytest.raises(ValueError, match="3 results, but 2 nulls"):
         plot.depth([result] * 3, null=[null] * 2)
 
 
-def test_heatmaps_hatch_what_random_networks_reach():
-    null = scores(pair=range(30), y=["c", "b", "a"], x=layers(2))
-    result = null.quantile(0.975, "pair").drop_vars("quantile").T + np.array([[1, -1, 1]] * 2) / 1e3
-    result[1, 0] = 0
+def test_heatmaps_grey_what_null_test_does_not_pass():
+    null = scores(pair=range(39), y=["c", "b", "a"], x=layers(2))
+    second = null.copy(data=np.sort(null, axis=0)).isel(pair=-2, drop=True)
+    result = second.T + np.array([[1, -1, 1], [0, -1, 1]]) / 1e6
+    assert np.argwhere(null_test(result, null).pvalue.values > 0.05).tolist() == [
+        [0, 1],
+        [1, 0],
+        [1, 1],
+    ]
     for ax in (plot.heatmap(result, null=null), *plot.side_by_side([result], null=[null])):
-        assert [patch.get_center().tolist() for patch in ax.patches] == [[1, 0], [0, 1], [1, 1]]
+        assert greyed(ax) == [[0, 1], [1, 0], [1, 1]]
     with pytest.raises(ValueError, match="2 results, but 1 nulls"):
         plot.side_by_side([result] * 2, null=null)
 
 
 def test_residuals_shows_each_entry():
     x, _, inputs = triple(20)
-    ax = plot.residuals(diagnose(x, inputs, measure=DRSA()))
+    ax = plot.residuals(diagnose(x, inputs, measure=DRSA(intercept=False)))
     ax.figure.canvas.draw()
     k, k0 = (d / d.mean() for d in map(reference.triangle, (x, inputs)))
     wanted, drawn = np.c_[k0, reference.deconfound(k, k0)], ax.collections[0].get_offsets()
@@ -131,9 +171,11 @@ def test_a_score_against_the_training_step():
     assert_close(first.get_xydata(), np.c_[[10, 100, 1000], result.values[[1, 2, 0], 0]], 0)
 
 
-def test_a_null_too_small_to_hatch_by_gets_a_warning():
-    with pytest.warns(UserWarning, match="null has 5 pairs"):
+def test_a_null_too_small_to_judge_by_is_refused_or_named():
+    with pytest.raises(ValueError, match="needs at least 19"):
         plot.heatmap(scores(x=["a"], y=["b"]), null=scores(pair=range(5), x=["a"], y=["b"]))
+    ax = plot.depth(scores(layer=["a", "b"]), null=scores(pair=range(5), layer=["a", "b"]))
+    assert texts(ax.get_legend().get_texts()) == ["range of 5 random pairs"]
 
 
 def test_depth_draws_the_noise_ceiling():
@@ -141,28 +183,64 @@ def test_depth_draws_the_noise_ceiling():
         scores(layer=layers(3)), ceiling=NoiseCeiling(np.float32(0.5), np.float32(1.25))
     )
     assert (ax.patches[0].get_y(), ax.patches[0].get_height()) == (0.5, 0.75)
-    assert texts(ax.get_legend().get_texts()) == ["dCKA", "noise ceiling"]
+    assert texts(ax.get_legend().get_texts()) == ["noise ceiling"]
     assert ax.get_ylim()[1] > 1.25
 
 
-def test_a_calibration_is_drawn_with_its_zeros_hatched():
+def test_a_calibration_is_drawn_with_its_zeros_grey():
     values = scores(x=["a", "b"], y=["c"]) * np.array([[1], [0]])
-    result = xarray.Dataset({"score": values + 1, "calibrated": values}, attrs={"measure": "DCKA"})
+    variables = {"score": values + 1, "calibrated": values, "above_chance": values > 0}
+    result = xarray.Dataset(variables, attrs={"measure": "DCKA", "title": "dCKA"})
     for ax in (plot.heatmap(result), *plot.side_by_side(result), *plot.comparison(result)):
         assert_close(ax.images[0].get_array(), values, 0)
-        assert [patch.get_center().tolist() for patch in ax.patches] == [[0, 1]]
-        assert (ax.get_title(), ax.get_xlabel()[-17:]) == ("dCKA, calibrated", "shuffled examples")
+        assert (greyed(ax), ax.get_title()) == ([[1, 0]], "dCKA, calibrated")
 
 
-def test_a_comparison_hatches_only_where_chance_is_known():
-    values = scores(x=["m: 0", "n: 0", "n: 1"], y=["a"])
-    high = values + np.array([[0], [-0.1], [np.nan]])
-    result = xarray.Dataset(
-        {"DCKA": values, "DCKA_chance_high": high}, attrs={"measures": '{"DCKA": ""}'}
-    )
-    (ax,) = plot.comparison(result.assign_coords(model_of_x=("x", ["m", "n", "n"])))
-    assert [patch.get_center().tolist() for patch in ax.patches] == [[0, 0]]
-    assert [line.get_ydata()[0] for line in ax.lines] == [0.5]
+def test_a_comparison_names_its_variant_and_both_models():
+    values = scores(x=["encoder.layer.0", "encoder.layer.1"], y=["lr 0.1", "lr 0.2"])
+    values[:] = [[0.9, 0.2], [np.nan, 0.6]]
+    (ax,) = plot.comparison(compared(values, x_model="org/m", y_model="n"))
+    assert (ax.get_title(), greyed(ax)) == ("dCKA, debiased", [[0, 1]])
+    assert (ax.get_ylabel(), texts(ax.get_yticklabels())) == ("org/m\nencoder.layer.*", ["0", "1"])
+    assert (ax.get_xlabel(), texts(ax.get_xticklabels())) == ("n", ["lr 0.1", "lr 0.2"])
+
+
+def test_any_selection_of_a_comparison_is_drawn():
+    many = of_many_models()
+    for pair in (many.sel(x_model="m", y_model="n"), many.sel(model_of_x="m", model_of_y="n")):
+        (ax,) = plot.comparison(pair)
+        assert_close(ax.images[0].get_array(), many.DCKA[:2, 2:], 0)
+        assert (ax.get_ylabel(), ax.get_xlabel()) == ("m", "n")
+    assert plot.comparison(many.isel(x=0, y=1))[0].images[0].get_array() == many.DCKA[0, 1].item()
+
+    values = scores(x_model=list("abc"), y_model=list("abc"), layer=layers(2))
+    matched = compared(values + values.values.swapaxes(0, 1))
+    (ax,) = plot.comparison(matched)
+    assert texts(ax.get_yticklabels()) == ["a – b", "a – c", "b – c"]
+    assert_close(ax.images[0].get_array()[1], matched.DCKA[0, 2], 0)
+    (ax,) = plot.comparison(matched.sel(x_model="a", y_model="c"))
+    assert_close(ax.lines[0].get_ydata(), matched.DCKA[0, 2], 0)
+    assert ax.get_xlabel().startswith("a against c")
+
+
+def test_checkpoints_are_drawn_by_step():
+    result = compared(scores(step=[1000, 10, 100], layer=layers(2)), against="1000")
+    for ax in (plot.depth(result), plot.depth(result.DCKA), *plot.comparison(result)):
+        wanted = np.c_[[10, 100, 1000], result.DCKA.values[[1, 2, 0], 1]]
+        assert_close(ax.lines[1].get_xydata(), wanted, 0)
+
+
+def test_a_summary_has_each_layers_best_match():
+    values = scores(x=["b", "a", "dead"], y=[10, 20])
+    values[:] = [[0.1, 0.3], [0.9, 0.6], [np.nan, np.nan]]
+    table = summary(compared(values))
+    assert (list(table.index), list(table.match[:2])) == (["b", "a", "dead"], [20, 10])
+    assert_close(table.iloc[:2, 1:], [[0.3, 0.5, 0], [0.9, 0.5, 0.8]], 1e-12)
+    assert table.loc["dead", ["match", "score"]].isna().all()
+    assert table.attrs["title"] == "dCKA, debiased"
+    assert [name[0] for name in summary(of_many_models()).match] == list("nnmm")
+    with pytest.raises(ValueError, match="measure='CKA'"):
+        summary(compared(values), "CKA")
 
 
 def test_models_are_ordered_by_their_tree():

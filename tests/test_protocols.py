@@ -9,7 +9,7 @@ import xarray
 from numpy import nan
 from numpy.testing import assert_allclose
 
-from jdsim.stats.protocols import (
+from jdsim.stats import (
     consistency,
     detection,
     domain_similarity,

@@ -112,11 +112,11 @@ def test_the_readme(tmp_path, monkeypatch):
 
     last = result.isel(layer=-1)
     layers = map(pooled, names["models"], (last.x.item(), last.y.item()))
-    assert_close(last.CKA, reference.cka(*layers), 1e-5)
+    assert_close(last.CKA, reference.cka(*layers, debiased=True), 1e-5)
 
 
 def test_the_distilled_student_comes_near_its_teacher():
-    names = run_example("docs/training.md", "jdsim.torch.capture")
+    names = run_example("docs/train-with-dcka.md", "jdsim.torch.capture")
     before, after = names["before"], names["held_out"]()
     print(before, after)
     assert after > before + 0.2

@@ -8,6 +8,7 @@ from cases import assert_close, gaussian
 from flax import linen, nnx
 
 from jdsim import models
+from jdsim.models.resnet import ConvNorm
 
 KEY = jax.random.key(0)
 TRAINED = 7.0
@@ -40,7 +41,7 @@ class Zoo(nnx.Module):
         self.norm, self.rms = nnx.BatchNorm(16, rngs=rngs), nnx.RMSNorm(16, rngs=rngs)
         self.stack = nnx.data(nnx.vmap(layer)(jax.random.split(rngs(), 4)))
         self.positions = nnx.Param(rngs.normal((1, 64, 16)) / 4)
-        self.step = models.resnet.ConvNorm(64, 16, 1, 1, rngs)
+        self.step = ConvNorm(64, 16, 1, 1, rngs)
 
 
 def test_nnx():

@@ -20,17 +20,27 @@ KEY = jax.random.key(0)
 
 
 class Custom(nn.Module):
-    def __init__(self):
+    """It does not keep its argument, so it cannot be built anew."""
+
+    def __init__(self, heads):
         super().__init__()
         self.cls_token = nn.Parameter(torch.randn(1, 1, 400) / 20)
         self.position_table = nn.Parameter(torch.randn(1, 9, 64) / 8)
         self.scale = nn.Parameter(torch.ones(64))
-        self.layer = nn.TransformerEncoderLayer(32, 2, 64)
+        self.layer = nn.TransformerEncoderLayer(32, heads, 64)
         self.recurrent, self.norm = nn.LSTM(32, 32), nn.BatchNorm1d(8)
         self.normed = nn.utils.parametrizations.weight_norm(nn.Conv1d(32, 32, 3))
         with warnings.catch_warnings(action="ignore"):
             self.older = nn.utils.weight_norm(nn.Linear(32, 32))
         self.register_buffer("mask", torch.ones(3, 3).tril(), persistent=False)
+
+
+class Own(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.width, self.layer = width, nn.Linear(width, width)
+        nn.init.orthogonal_(self.layer.weight, gain=3)
+        nn.init.constant_(self.layer.bias, 0.5)
 
 
 def from_config(kind, **sizes):
@@ -41,7 +51,8 @@ def from_config(kind, **sizes):
 SMALL = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = SMALL | {"intermediate_size": 64, "vocab_size": 50}
 BUILDERS = {
-    "torch": Custom,
+    "torch": lambda: Custom(2),
+    "own initialisers": lambda: nn.Sequential(Own(48)),
     "timm ResNet": lambda: timm.create_model("test_resnet", num_classes=40, in_chans=5),
     "timm ConvNeXt": lambda: timm.create_model("test_convnext"),
     "timm ViT": lambda: timm.create_model("test_vit", depth=2, embed_dim=48, init_values=0.5),
@@ -54,7 +65,7 @@ BUILDERS = {
 
 
 def after_training(model, shift=7):
-    trained = copy.deepcopy(model) if not isinstance(model, Custom) else Custom()
+    trained = copy.deepcopy(model) if not isinstance(model, Custom) else Custom(2)
     with torch.no_grad():
         for tensor in trained.state_dict().values():
             tensor += shift
@@ -97,6 +108,25 @@ def test_a_loaded_model_keeps_its_dtype_its_ties_and_what_is_frozen(tmp_path):
     assert fresh.lm_head.weight is fresh.model.embed_tokens.weight
     assert not fresh.model.norm.weight.requires_grad
     assert fresh(torch.tensor([[1, 2]])).logits.isfinite().all()
+
+
+def test_a_constructor_that_loads_or_seeds_leaves_nothing_in_a_copy():
+    class Loads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.head = copy.deepcopy(checkpoint), nn.Linear(8, 8)
+
+    class Seeds(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.layer = nn.Linear(8, 8)
+
+    checkpoint = after_training(nn.Linear(8, 8))
+    model = nn.Sequential(Seeds(), Loads())
+    first, second = (models.untrained(model, jax.random.key(seed)) for seed in (0, 1))
+    assert max(p.max() for p in first.parameters()) < 1
+    assert not any(map(torch.equal, first.parameters(), second.parameters()))
 
 
 def test_buffers_of_a_frozen_norm_are_reset_and_others_are_named():

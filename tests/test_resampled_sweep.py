@@ -12,9 +12,7 @@ from test_sweep import OnDemand
 from jdsim import CKA, DCKA, load_store, sweep
 from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
-from jdsim.stats.intervals import sweep_intervals
-from jdsim.stats.protocols import detection
-from jdsim.sweeps import programs
+from jdsim.stats import detection, sweep_intervals
 
 KEY = jax.random.key(0)
 X, Y, Z = triple(31, 40, 40, 32)
@@ -59,7 +57,7 @@ def test_precomputed_grams_lose_rows_and_columns():
 
 
 @pytest.mark.slow
-def test_a_store_resumes_halves_and_loads_whole_scores(tmp_path, monkeypatch):
+def test_a_store_resumes_halves_and_loads_whole_scores(tmp_path):
     first = resampled({"x": X}, {"y": Y}, store=tmp_path)
     assert_close(first[0, 0], wanted(X, Y, Z), 1e-5)
     assert load_store(tmp_path).identical(first.sel(resample=0, drop=True))
@@ -68,8 +66,10 @@ def test_a_store_resumes_halves_and_loads_whole_scores(tmp_path, monkeypatch):
     assert (other[..., 1:] != first[..., 1:]).all()
     grown = resampled({"x": X, "new": X**2}, {"y": Y}, store=tmp_path)
     assert_close(grown[1, 0], wanted(X**2, Y, Z), 1e-5)
-    monkeypatch.delattr(programs, "prepare_each")
+    written = set(tmp_path.glob("draws/*/*"))
+    assert len(written) == 3
     assert resampled({"x": X}, {"y": Y}, store=tmp_path).identical(first)
+    assert set(tmp_path.glob("draws/*/*")) == written
 
 
 def test_an_undefined_half_is_named_and_stays_nan():

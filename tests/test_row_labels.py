@@ -106,9 +106,39 @@ def test_labels_that_may_be_right():
     assert_close(jdsim.cka(FX, plain), wanted, 1e-5)
     numbered = FX.set_axis(list(map(str, SHUFFLE)))
     assert_close(jdsim.cka(numbered, plain.set_axis(SHUFFLE * 1.0)), wanted, 1e-5)
-    for x, y in [(FX, FY.add_suffix(".png", axis=0)), (FX.set_axis(2 * SHUFFLE), plain)]:
-        with pytest.warns(UserWarning, match="matched by position: row 0"):
-            assert_close(jdsim.cka(x, y), wanted, 1e-5)
+    counted_from_one = plain.set_axis([str(i + 1) for i in range(60)])
+    for x, y in [
+        (FX, FY.add_suffix(".png", axis=0)),
+        (FX, counted_from_one),
+        (FX.set_axis(2 * SHUFFLE).rename_axis("id"), plain),
+    ]:
+        assert_close(jdsim.cka(x, y), wanted, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("x", "y"),
+    [
+        (FX, FY.add_suffix(".jpg", axis=0)[::-1]),
+        (FX, FY.add_prefix("es_", axis=0)),
+        (pandas.DataFrame(X).iloc[:50], pandas.DataFrame(Y).iloc[10:]),
+        (pandas.DataFrame(X).iloc[:30], pandas.DataFrame(Y).iloc[30:]),
+    ],
+)
+def test_labels_that_disagree(x, y):
+    x.to_csv("x.csv")
+    y.to_csv("y.csv")
+    with pytest.raises(ValueError, match=r"labels.*by position on purpose.*np\.asarray"):
+        jdsim.cka(x, y)
+    with pytest.raises(ValueError, match=r"labels.*labels=False or --no-labels"):
+        sweep(io.load("x.csv"), io.load("y.csv"), measure=CKA())
+    assert_close(io.load(".", labels=False)["y"], y, 1e-6)
+    with pytest.raises(ValueError, match="no row labels"):
+        align(io.load("x.csv", labels=False))
+
+
+def test_one_label_in_two_spellings():
+    composed, apart = FX.add_prefix("caf\u00e9", axis=0), FY.add_prefix("cafe\u0301", axis=0)
+    assert_close(align(composed, apart.add_suffix(".JPG", axis=0)[::-1])[1], Y, 0)
 
 
 def test_align_takes_all_that_a_call_takes():
@@ -129,7 +159,7 @@ def test_align_takes_all_that_a_call_takes():
         (Y, "argument 2 has no row labels"),
         (pandas.DataFrame(Y), "argument 2 has no row labels"),
         (FY.rename({"image1": "image0"}), "'image0' more than once"),
-        (FY.add_suffix(".png", axis=0), "none of the labels.*'image0.png'"),
+        (FY.add_suffix("_es", axis=0), "none of the labels.*'image0_es'"),
     ],
 )
 def test_what_cannot_be_aligned(other, cause):

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import jdsim
-from jdsim.cli import app
+from jdsim.cli.app import app
 from jdsim.linalg import inner_table
 from jdsim.linalg.guards import with_gradient_of
 from jdsim.selftest import run

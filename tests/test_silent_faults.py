@@ -1,4 +1,7 @@
-"""Data that would give a wrong number gives the right one, or a warning that says why not."""
+"""Data that would give a wrong number gives the right one, or an error that says why not."""
+
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +10,7 @@ import pandas
 import pytest
 from cases import assert_close, gaussian, triple
 from scipy.spatial.distance import pdist, squareform
-from scipy.stats import ortho_group
+from scipy.stats import ortho_group, rankdata
 from sklearn.linear_model import Ridge
 from sklearn.metrics import r2_score
 from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
@@ -15,7 +18,7 @@ from test_hard_inputs import replaced
 from test_transformations import assert_highest_precision
 
 import jdsim
-from jdsim import CCA, Predictivity, sweep
+from jdsim import CCA, CKA, CKNNA, RSA, Deconfounded, MutualKNN, Predictivity, sweep
 from jdsim.selftest import reference
 
 X, Y, Z = triple()
@@ -57,7 +60,7 @@ def test_predictivity_beside_a_massive_row_or_column(ridge):
     for factors in ([1e4], [1e5], [1e7], [1e5, 3e3, 100]):
         a = x * np.float32(factors + [1] * (120 - len(factors)))
         assert_close(measure(a, y), held_out(a, y, ridge), 1e-5)
-    with pytest.warns(UserWarning, match="a row of x is .* times the others"):
+    with pytest.raises(ValueError, match=r"a row of x is .* times the others"):
         measure(replaced(x, 3, 1e6 * x[3]), y)
 
 
@@ -65,14 +68,21 @@ def test_predictivity_beside_a_massive_row_or_column(ridge):
 def test_unrelated_stimuli_shown_four_times():
     groups = np.repeat([f"image{i}" for i in range(30)], 4)
     x, y = (np.repeat(gaussian(30, p, seed=p), 4, 0) for p in (200, 40))
-    y = y + gaussian(120, 40) / 3
-    for noise in (0, 1e-3, 0.2):
+    y, traced = y + gaussian(120, 40) / 3, jax.jit(Predictivity())
+    for noise in (0, 1e-3, 0.2, 0.8):
         repeats = x + noise * gaussian(120, 200)
         score = Predictivity(groups=groups)(repeats, y)
         assert_close(score, held_out(repeats, y, None, groups), 1e-5)
         assert -0.1 < score < 0.05
-        with pytest.warns(UserWarning, match=r"nearly repeat.*Predictivity\(groups="):
-            assert Predictivity()(repeats, y) > 0.7
+        with pytest.raises(ValueError, match=r"x nearly repeat.*Predictivity\(groups="):
+            Predictivity()(repeats, y)
+        assert np.isnan(traced(repeats, gaussian(120, 40)))
+        assert_close(Predictivity(groups=False)(repeats, y), held_out(repeats, y, None), 1e-4)
+    with pytest.raises(ValueError, match="x are labelled as repeats"):
+        Predictivity()(pandas.DataFrame(gaussian(120, 4), groups), y)
+    # Rows on a smooth surface are close to their neighbours too, and are no repeats.
+    surface = np.tanh(gaussian(120, 2) @ gaussian(2, 200))
+    assert_close(traced(surface, surface[:, :40]), Predictivity()(surface, surface[:, :40]), 1e-5)
     assert_close(Predictivity(ridge=0, groups=groups)(x, y), held_out(x, y, 0, groups), 1e-5)
 
 
@@ -135,23 +145,118 @@ def test_pwcca_where_layers_share_directions():
     assert np.ptp(scores) < 1e-5
 
 
+@pytest.mark.parametrize("width", [90, 150, 512])
+@pytest.mark.parametrize("measure", [CCA(), CCA(variance=0.99), Deconfounded(CCA())], ids=repr)
+def test_cca_where_chance_is_high(measure, width):
+    x, y = gaussian(2, 200, width)
+    with pytest.raises(ValueError, match=r"of xs\['x'\].* chance alone .*max_chance=1"):
+        sweep({"x": x}, {"y": y}, inputs=x[:, :4], measure=measure)
+
+
 @pytest.mark.slow
-def test_svcca_on_wide_layers_is_warned_of():
-    x, y = gaussian(2, 100, 512)
-    with pytest.warns(UserWarning, match="keeps 9. directions of [xy], which has only 100 rows"):
-        assert CCA(variance=0.99)(x, y) > 0.9
-    assert CCA(variance=0.99)(*(a[:, :5] @ a[:5] for a in (x, y))) < 0.3
+def test_cca_where_chance_is_low_or_asked_for():
+    x, y = gaussian(2, 200, 90)
+    assert_close(CCA(max_chance=1)(x, y), reference.cca(x, y), 1e-5)
+    traced, few = jax.jit(CCA(variance=0.99)), [a[:, :5] @ a[:5] for a in (x, y)]
+    assert np.isnan(traced(x, y))
+    for measure in (traced, CCA(variance=0.99)):
+        assert_close(measure(*few), reference.cca(*few, variance=0.99), 1e-5)
+    with pytest.raises(ValueError, match="for its 100 rows"):
+        CCA()(x[:, :50], y[:, :50], mask=np.arange(200) < 100)
 
 
-def test_rdms_read_as_features_are_warned_of():
-    rdm = squareform(pdist(X))
+RDM = squareform(pdist(X)).astype(np.float32)
+RDMS, GRAMS = RSA(distance="precomputed"), CKA(kernel="precomputed")
+# A measure, data of the wrong kind, the error, and the nearest data that it should take.
+WRONG_KINDS = {
+    "RDM": (RSA(), RDM, "read as features.*distance='precomputed'", RDM[..., None]),
+    "stack": (CKA(), np.stack([RDM] * 60), "square and symmetric", gaussian(60, 60, 60)),
+    "Gram": (CKA(), X @ X.T, "kernel='precomputed'", gaussian(60, 60)),
+    "condensed": (CKA(), pdist(X[:12]), "condensed distances of 12", gaussian(66)),
+    "similarities": (RDMS, np.corrcoef(X), "holds similarities", RDM + np.diag([np.inf] * 60)),
+    "lower half": (RDMS, np.tril(RDM), "not symmetric", np.triu(RDM)),
+    "distances": (GRAMS, RDM, "holds distances", -0.5 * RDM**2),
+    "features": (GRAMS, gaussian(60, 60), "not symmetric", X @ X.T + gaussian(60, 60) / 1000),
+}
+
+
+@pytest.mark.parametrize("kind", WRONG_KINDS)
+def test_data_of_the_wrong_kind_is_refused(kind):
+    measure, wrong, message, right = WRONG_KINDS[kind]
     for call in [
-        lambda: jax.eval_shape(lambda: jdsim.rsa(rdm, Y)),
-        lambda: jax.eval_shape(lambda: jdsim.dcka(X, Y, rdm)),
-        lambda: jax.eval_shape(lambda: jdsim.cka(np.stack([rdm] * 60), Y)),
+        lambda: measure(right, wrong),
+        lambda: measure.prepare(jnp.asarray(wrong)),
+        lambda: jdsim.pairwise([right, wrong], measure=measure),
+        lambda: sweep({"a": wrong}, measure=measure),
+        lambda: jdsim.permutation_test(right, wrong, measure=measure, key=jax.random.key(0)),
     ]:
-        with pytest.warns(UserWarning, match="read as features.*distance='precomputed'"):
+        with pytest.raises(ValueError, match=message):
             call()
+    jax.eval_shape(lambda: measure(right, right))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", WRONG_KINDS)
+def test_under_jit_it_gives_nan(kind):
+    measure, wrong, _, right = WRONG_KINDS[kind]
+    assert np.isnan(jax.jit(measure)(wrong, wrong))
+    assert_close(jax.jit(measure)(right, right), 1, 1e-5)
+
+
+def test_the_wrong_kind_as_a_confounder_or_in_a_stream():
+    similar = jdsim.DRSA(distance="precomputed")
+    for call in [
+        lambda: jdsim.dcka(X, Y, RDM),
+        lambda: jdsim.stream([(RDM, Y)], measure=CKA()),
+        lambda: similar(RDM, RDM, np.corrcoef(Z)),
+        lambda: similar.prepare_inputs(np.corrcoef(Z)),
+    ]:
+        with pytest.raises(ValueError, match=r"square and symmetric|inputs is largest"):
+            call()
+
+
+def test_one_feature_on_as_many_rows_as_an_rdm_has_pairs():
+    times = np.abs(gaussian(66))
+    jax.eval_shape(lambda: jdsim.drsa(times, gaussian(66, 3), times))
+    jax.eval_shape(lambda: jdsim.rsa(np.arange(66), times[:, None]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noise", [0, 1e-4])
+def test_drsa_on_tied_distances(noise):
+    labels, z = np.random.default_rng(0).integers(0, 10, (2, 200)), gaussian(200, 32)
+    x, y = np.eye(10, dtype="f4")[labels] + noise * gaussian(2, 200, 10)
+    # There is nothing to remove, and plain RSA is at chance.
+    assert_close(jdsim.drsa(x, y, z), reference.rsa(x, y), 0.005)
+    # With labels that the inputs decide, they are still regressed out.
+    x, y = np.eye(10, dtype="f4")[[z[:, :10].argmax(1), z[:, 2:12].argmax(1)]]
+    ranks = [rankdata(pdist(a)) for a in (x, y, z)]
+    rest = (r - np.polyval(np.polyfit(ranks[2], r, 1), ranks[2]) for r in ranks[:2])
+    assert_close(jdsim.drsa(x, y, z), np.corrcoef(*rest)[0, 1], 1e-4)
+
+
+@pytest.mark.parametrize("measure", [MutualKNN(), CKNNA(), Deconfounded(CKNNA())], ids=repr)
+def test_too_many_rows_for_a_search_of_neighbours(measure):
+    x = np.broadcast_to(np.float32(0), (200_000, 8))
+    with pytest.raises(ValueError, match=r"has 200,000\. .*max_rows"):
+        sweep({"x": x}, inputs=x, measure=measure)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces ulimit -v")
+def test_work_that_the_address_space_cannot_hold():
+    script = """
+import resource, jax, numpy, psutil, pytest, jdsim
+x = numpy.random.default_rng(0).normal(size=(15_000, 4))
+jax.devices()
+resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 2**31,) * 2)
+with pytest.raises(ValueError, match="ulimit -v"):
+    jdsim.rsa(x, x)
+with pytest.raises(ValueError, match="would need about"):
+    jdsim.sweep({"x": x}, measure=jdsim.RSA())
+assert jdsim.rsa(x[:50], x[:50]) > 0.99
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize(

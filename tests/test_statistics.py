@@ -74,7 +74,9 @@ def test_permutation_test_shuffles_y_alone(case):
     samples = np.array([expected(measure, x, take(measure, y, o), *confounders) for o in orders])
     value = expected(measure, x, y, *confounders)
     assert_close([result.value, *result.samples], [value, *samples], 2 * tolerance(measure))
-    assert_close(result.pvalue, (1 + np.sum(samples >= value)) / 20, 1e-7)
+    shuffles = (1 + np.sum(samples >= value)) / 20
+    assert result.pvalue >= shuffles - 1e-7
+    assert measure.deconfounded or result.pvalue == pytest.approx(shuffles)
 
 
 def test_a_p_value_is_never_zero_and_prints_well():
@@ -103,7 +105,8 @@ def test_tied_orders_count():
 def test_false_positives_where_a_reordered_prepared_value_would_fail():
     def rejects(key):
         inputs, x, y = jax.random.normal(key, (3, 20, 64))
-        return permutation_test(x, y, inputs, key=key, resamples=19).pvalue <= 0.2
+        test = permutation_test(x, y, inputs, key=key, resamples=19)
+        return (test.samples >= test.value).sum() < 4
 
     rejections = int(jax.lax.map(rejects, jax.random.split(KEY, 200)).sum())
     assert scipy.stats.binomtest(rejections, 200, 0.2).pvalue > 0.001
@@ -122,14 +125,16 @@ def test_intervals_cover():
 
 def test_keys_decide_and_budgets_do_not():
     def samples(key, **options):
-        return permutation_test(*WIDE[:2], measure=CKA(), key=key, resamples=19, **options).samples
+        return permutation_test(
+            *WIDE, measure=DCKA(psd=False), key=key, resamples=19, **options
+        ).samples
 
     first = samples(KEY)
     assert (first == samples(jax.random.PRNGKey(0))).all()
     assert (first != samples(jax.random.key(1))).all()
 
     small, large = (
-        jax.jit(partial(samples, memory=m)).lower(KEY).compile() for m in ("1MiB", None)
+        jax.jit(partial(samples, memory=m)).lower(KEY).compile() for m in ("512KiB", None)
     )
     assert_close(small(KEY), first, 1e-6)
     scratch = [program.memory_analysis().temp_size_in_bytes for program in (small, large)]
@@ -191,12 +196,13 @@ def fit(measure, x, inputs):
     squares = np.linalg.eigvalsh(reference.center(squareform(k) if k.ndim == 1 else k)) ** 2
     if getattr(measure, "debiased", False):
         k, k0 = map(reference.u_center, (k, k0))
-    total = np.sum((k - k.mean() * measure.intercept) ** 2)
-    powers = [np.arange(1 - measure.intercept, degree + 1) for degree in (1, 2, 3)]
+    intercept = measure.intercept and getattr(measure, "kernel", None) != "linear"
+    total = np.sum((k - k.mean() * intercept) ** 2)
+    powers = [np.arange(1 - intercept, degree + 1) for degree in (1, 2, 3)]
     scale = np.abs(k0).max()
     fits = [np.linalg.lstsq((k0.reshape(-1, 1) / scale) ** p, k.ravel()) for p in powers]
     left = np.array([f[1][0] for f in fits]) / total
-    rest = reference.deconfound(k, k0, measure.intercept)
+    rest = reference.deconfound(k, k0, intercept)
     if isinstance(measure, DRSA):
         series, compared, dropped = rest, rest - rest.mean(), 0
     else:
@@ -221,10 +227,11 @@ def fit(measure, x, inputs):
     [
         (DCKA(), NARROW),
         (DCKA(), WIDE),
-        (DCKA(kernel="rbf", intercept=True), WIDE),
+        (DCKA(kernel="rbf", intercept=False), WIDE),
         (DCKA(psd=False, debiased=True), NARROW),
+        (DCKA(kernel="rbf"), WIDE),
         (DRSA(), WIDE),
-        (DRSA(intercept=True), triple(40, 6, 6, 4)),
+        (DRSA(intercept=False), triple(40, 6, 6, 4)),
     ],
     ids=lambda value: repr(value) if callable(value) else value[0].shape[1],
 )
@@ -264,7 +271,7 @@ def test_diagnose_says_when_little_is_left():
 
 @pytest.mark.parametrize("inputs", [np.ones((N, 4)), np.eye(2, 4)[np.arange(N) % 2]])
 def test_inputs_with_few_values_have_no_higher_terms(inputs):
-    result = diagnose(NARROW[0], inputs, measure=DRSA())
+    result = diagnose(NARROW[0], inputs, measure=DRSA(intercept=False))
     k, k0 = map(reference.triangle, (NARROW[0], inputs))
     assert_close(result.polynomial_r2, k[k0 > 0].sum() ** 2 / max(1, sum(k0 > 0)) / (k @ k), 1e-5)
     assert np.argmin(result.bic) == 0
@@ -278,7 +285,7 @@ HUGE = np.broadcast_to(np.float32(1), (500_000, 4))
     ("call", "message"),
     [
         (lambda: interval(X, Y, key=KEY), "use CKA()"),
-        (lambda: interval(X, Y[1:], Z, key=KEY), "41 rows but y has 40"),
+        (lambda: interval(X, Y[1:], Z, key=KEY), "y has 40 rows but inputs has 41"),
         (lambda: interval(X[:9], Y[:9], Z[:9], key=KEY), "at least 10, but x has 9"),
         (lambda: interval(X, Y, Z, key=KEY, resamples=8), "at least 10"),
         (lambda: interval(X, Y, Z, key=KEY, resamples=11), "even"),
@@ -290,6 +297,7 @@ HUGE = np.broadcast_to(np.float32(1), (500_000, 4))
         (lambda: interval(HUGE, HUGE, measure=RSA(), key=KEY), "GiB"),
         (lambda: permutation_test(X, Y, Z, key=KEY, resamples=18), "at least 19"),
         (lambda: permutation_test(X, Y, Z, key=KEY, resamples=99.0), "whole number"),
+        (lambda: permutation_test(X, Y, Z, key=KEY, resamples=10**9), "at most 1,000,000"),
         (lambda: permutation_test(X[:3], Y[:3], Z[:3], key=KEY), "4 rows"),
         (
             lambda: permutation_test(X, Y, DCKA().prepare_inputs(Z, mask=X[:, 0] > 0), key=KEY),

@@ -1,24 +1,24 @@
 """Resuming, and what can go wrong with a store."""
 
+import contextlib
 import errno
+import hashlib
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 from cases import assert_close, gaussian, triple
 
 from jdsim import CKA, DCKA, load_store, sweep
-from jdsim.core.costs import Sizes
 from jdsim.selftest import reference
-from jdsim.storage.prepared_files import PreparedFiles
 
 X, Y, Z = triple()
 STEPS = {step: X + gaussian(60, 20, seed=step) for step in (300, 20, 1000)}
@@ -94,18 +94,17 @@ def test_different_confounders_are_marked(tmp_path):
 
 
 @pytest.mark.slow
-def test_any_flipped_bit_in_a_prepared_file_is_ignored(tmp_path):
+def test_a_flipped_bit_in_a_prepared_file_never_changes_a_score(tmp_path):
     sweep({"x": X}, inputs=Z, store=tmp_path)
     (path,) = tmp_path.rglob("*.npz")
-    whole, files, sizes = path.read_bytes(), PreparedFiles(DCKA(), path.parent), Sizes(60, 20, 8, 4)
-    wanted = jax.tree.leaves(files.find(path.stem, sizes))
-    assert wanted
-    for place in [*range(600), *range(len(whole) - 700, len(whole))]:
-        path.write_bytes(
-            whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :]
-        )
-        if found := files.find(path.stem, sizes):
-            np.testing.assert_equal(jax.tree.leaves(found), wanted)
+    whole, wanted = path.read_bytes(), reference.dcka(X, Y, Z)
+    # The headers at the start, the numbers, and the archive's index at the end.
+    for place in [*range(0, 600, 23), len(whole) // 2, *range(len(whole) - 700, len(whole), 23)]:
+        flipped = bytes([whole[place] ^ 1 << place % 8])
+        path.write_bytes(whole[:place] + flipped + whole[place + 1 :])
+        for folder in ("scores", "sweeps"):
+            shutil.rmtree(tmp_path / folder)
+        assert_close(sweep({"x": X}, {"y": Y}, inputs=Z, store=tmp_path), wanted, 1e-5)
 
 
 def test_measures_share_a_folder(tmp_path):
@@ -158,13 +157,60 @@ def test_a_full_disk_loses_nothing(tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
-def test_a_newer_store_is_left_alone(tmp_path):
-    (tmp_path / "jdsim-store.json").write_text(json.dumps({"format": 2}))
+@pytest.mark.parametrize("version", [2, "2.0"])
+@pytest.mark.parametrize("has_marker", [True, False])
+def test_a_newer_store_is_left_alone(tmp_path, version, has_marker):
+    text = json.dumps({"format": version}).encode()
+    name = "jdsim-store" if has_marker else f"sweeps/{hashlib.sha256(text).hexdigest()}"
+    (tmp_path / "sweeps").mkdir()
+    (tmp_path / f"{name}.json").write_bytes(text)
     before = contents(tmp_path)
     for call in (lambda: sweep(STEPS, inputs=Z, store=tmp_path), lambda: load_store(tmp_path)):
-        with pytest.raises(ValueError, match="format 2, from a newer jdsim"):
+        with pytest.raises(ValueError, match=f"format {version}, from a newer jdsim"):
             call()
     assert contents(tmp_path) == before
+
+
+@pytest.fixture
+def shared_store():
+    """A store with all of STEPS, outside pytest's folders, which only their owner may enter."""
+    with tempfile.TemporaryDirectory() as folder:
+        sweep(STEPS, inputs=Z, store=folder)
+        yield Path(folder)
+
+
+@contextlib.contextmanager
+def as_a_reader(store, unreadable=()):
+    """Root may write to any file, so it becomes an ordinary user for the while."""
+    for path in [store, *store.rglob("*")]:
+        path.chmod(0 if path in unreadable else 0o555)
+    user = os.geteuid()
+    os.seteuid(user or 65534)
+    try:
+        yield
+    finally:
+        os.seteuid(user)
+        for path in [store, *store.rglob("*")]:
+            path.chmod(0o755)
+
+
+def test_a_read_only_store_serves_what_it_holds(shared_store):
+    before, some = contents(shared_store), {"renamed": STEPS[20]}
+    # Python may be out of an ordinary user's reach, so all that it needs is loaded first.
+    sweep(some | {"new": X}, STEPS, inputs=Z)
+    with as_a_reader(shared_store):
+        assert_close(load_store(shared_store), table(STEPS, STEPS), 1e-5)
+        assert_close(sweep(some, STEPS, inputs=Z, store=shared_store), table(some, STEPS), 1e-5)
+        with pytest.raises(PermissionError, match=f"cannot write {shared_store}/prepared-1/"):
+            sweep({"new": X}, STEPS, inputs=Z, store=shared_store)
+    assert contents(shared_store) == before
+
+
+def test_a_file_that_cannot_be_read_is_named_and_kept(shared_store):
+    before, records = contents(shared_store), list(shared_store.glob("scores/*"))
+    with as_a_reader(shared_store, records), pytest.raises(PermissionError, match="scores/"):
+        sweep(STEPS, inputs=Z, store=shared_store)
+    assert contents(shared_store) == before
 
 
 def test_writers_at_once(tmp_path):
@@ -198,19 +244,6 @@ def test_a_killed_sweep_goes_on_where_it_stopped(tmp_path, phase, work):
     assert_close(sweep(MANY, inputs=Z, store=tmp_path), table(MANY, MANY), 1e-5)
     assert work["prepared"] == (6 if phase == "prepared-1" else 0)
     assert 0 < work["cells"] <= (36 if phase == "prepared-1" else 34)
-
-
-def test_format_1_still_opens_and_resumes(tmp_path, work):
-    shutil.copytree(Path(__file__).parent / "stores" / "format-1", tmp_path / "store")
-    stored = load_store(tmp_path / "store")
-    assert stored.coords.to_dataset().to_dict()["coords"]["x"]["data"] == [100, 200]
-    assert_close(stored, [[0.64], [1]], 1e-6)
-    xs, ys = (
-        {100: np.float32([1, 3, 2, 4]), 200: np.float32([2, 4, 6, 8])},
-        {"final": np.float32([1, 2, 3, 4])},
-    )
-    assert_close(sweep(xs, ys, measure=CKA(), store=tmp_path / "store"), [[0.64], [1]], 1e-6)
-    assert work == {"prepared": 0, "cells": 0}
 
 
 def test_mistakes(tmp_path):

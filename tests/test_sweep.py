@@ -1,8 +1,10 @@
 """Labels, laziness and the memory budget, on one device."""
 
+import shutil
 import weakref
 from collections import Counter
 from collections.abc import Mapping
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -63,12 +65,13 @@ def test_attrs_say_what_was_measured():
     scores = sweep({1: X, "final": Y}, inputs=Z, measure=DCKA(psd=False))
     assert scores.x.values.tolist() == [1, "final"]
     assert scores.attrs == {
+        "title": "dCKA, no psd",
         "measure": "DCKA",
         "kernel": "linear",
         "bandwidth": 1,
         "debiased": False,
         "psd": False,
-        "intercept": False,
+        "intercept": True,
         "n": 60,
         "jdsim_version": jdsim.__version__,
     }
@@ -235,7 +238,7 @@ def test_wide_memory_maps_are_read_in_column_blocks(measure, tmp_path):
 def test_the_plan_bounds_what_the_compiler_allocates(measure, n, p, p0):
     x, own = (jax.ShapeDtypeStruct((n, w), np.float32) if w else None for w in (p, p0))
     mesh = Hosts(jax.devices()[:1]).mesh
-    used = programs.prepare_each.lower(measure, mesh, (x, own), None).compile().memory_analysis()
+    used = programs.prepare_each.lower(measure, mesh, [(x, own)], None).compile().memory_analysis()
     total = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
     assert total <= 0.75 * Plan(measure, 2**34).needed_bytes(n, p, p0, 4) <= 6 * total
 
@@ -289,3 +292,28 @@ MISTAKES = {
 def test_mistakes(message):
     with pytest.raises((ValueError, TypeError), match=message):
         MISTAKES[message]()
+
+
+def test_layers_of_one_model_matched_with_each_other():
+    x, y, z = triple()
+    scores = sweep({"a": x, "b": y}, inputs=z, match={"a": "b"})
+    assert_close(scores, [expected(DCKA(), x, y, z)], 1e-5)
+
+
+@pytest.mark.parametrize("kind", [dict, OnDemand])
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_too_little_disk_is_refused_before_any_work(kind, is_stored, tmp_path, monkeypatch, work):
+    layers = kind({i: gaussian(60, 20, seed=i) for i in range(40)})
+    options = {"measure": CKA(), "memory": "128KiB", "store": tmp_path if is_stored else None}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    with pytest.raises(ValueError, match=r"prepared layers need about 0\.1\d MiB in .*precision"):
+        sweep(layers, **options)
+    assert work["prepared"] == 0
+    assert len(getattr(layers, "reads", ())) <= 3
+
+
+def test_one_large_layer_does_not_stand_for_all_of_a_lazy_mapping(monkeypatch):
+    layers = {i: gaussian(60, 2 if i else 50, seed=i) for i in range(40)}
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
+    scores = sweep(OnDemand(layers), {0: layers[1]}, measure=CKA(), memory="256KiB")
+    assert_close(scores[0], [reference.cka(layers[0], layers[1])], 1e-5)

@@ -4,6 +4,7 @@ import copy
 import doctest
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.slow
 from jdsim.torch import capture, dcka_loss, dcka_regularizer  # noqa: E402
 
 X, Y, Z = triple(32, 6, 10, 4)
+debiased = partial(reference.dcka, debiased=True)
 
 
 def leaves(*arrays, dtype=torch.float32):
@@ -38,7 +40,7 @@ def assert_gradients(tensors, function, rtol):
     ("chosen", "dtype", "rtol"),
     [
         (DCKA(), torch.float32, 1e-3),
-        (DCKA(), torch.float64, 1e-6),
+        (DCKA(debiased=True), torch.float64, 1e-6),
         (Procrustes(), torch.float32, 1e-3),
     ],
     ids=str,
@@ -56,7 +58,7 @@ def test_the_loss_and_its_gradients_against_float64(chosen, dtype, rtol):
 def test_options_and_other_kinds_of_arguments():
     (x,) = leaves(X)
     ids = torch.arange(32) % 5
-    loss = dcka_loss(x, Y, Confounders(np.float64(Z), ids), target=0, psd=False)
+    loss = dcka_loss(x, Y, Confounders(np.float64(Z), ids), target=0, psd=False, debiased=False)
     wanted = expected(DCKA(psd=False), X, Y, Confounders(Z, ids.numpy()))
     assert_close(loss.item(), abs(wanted), 1e-5)
     with torch.no_grad():
@@ -70,20 +72,20 @@ def test_strided_half_precision_under_autocast(dtype):
         loss = dcka_loss(base.T[:, ::2], y, z)
     rounded = [a.detach().double().numpy() for a in (base.T[:, ::2], y, z)]
     assert loss.dtype == torch.float32
-    assert_close(loss.item(), 1 - reference.dcka(*rounded), 1e-5)
+    assert_close(loss.item(), 1 - debiased(*rounded), 1e-5)
     loss.backward()
     assert base.grad.dtype == dtype
     y, z = rounded[1:]
-    assert_gradients([base], lambda base: -reference.dcka(base.T[:, ::2], y, z), 0.03)
+    assert_gradients([base], lambda base: -debiased(base.T[:, ::2], y, z), 0.03)
 
 
 def test_a_padded_batch_and_a_short_one():
     padded = leaves(*(np.vstack([a[:20], np.full_like(a[20:], np.nan)]) for a in (X, Y, Z)))
     short = leaves(X[:20], Y[:20], Z[:20])
     for loss in (dcka_loss(*padded, mask=torch.arange(32) < 20), dcka_loss(*short)):
-        assert_close(loss.item(), 1 - reference.dcka(X[:20], Y[:20], Z[:20]), 1e-5)
+        assert_close(loss.item(), 1 - debiased(X[:20], Y[:20], Z[:20]), 1e-5)
         loss.backward()
-    assert_gradients(short, lambda *arrays: -reference.dcka(*arrays), 1e-3)
+    assert_gradients(short, lambda *arrays: -debiased(*arrays), 1e-3)
     assert_close(padded[0].grad, np.pad(short[0].grad, ((0, 12), (0, 0))), 1e-5)
 
 
@@ -92,7 +94,7 @@ def test_the_regulariser_accumulates_and_its_scores_have_gradients():
     student, pairs = {"late": late, "early": early}, {"late": 0, "early": 0}
 
     def penalty_of(late, early, weight):
-        return weight * (1 - reference.dcka(late, Y, Z)) + 2 * reference.dcka(early, Y, Z)
+        return weight * (1 - debiased(late, Y, Z)) + 2 * debiased(early, Y, Z)
 
     for weight in (0.5, 1.5):
         penalty, scores = dcka_regularizer(
@@ -108,7 +110,7 @@ def test_the_regulariser_accumulates_and_its_scores_have_gradients():
     late.grad = early.grad = None
     (2 * penalty + scores["late"] ** 2).backward()
     assert_gradients(
-        [late, early], lambda a, b: penalty_of(a, b, 1.5) + reference.dcka(a, Y, Z) ** 2, 1e-3
+        [late, early], lambda a, b: penalty_of(a, b, 1.5) + debiased(a, Y, Z) ** 2, 1e-3
     )
 
 
@@ -123,6 +125,7 @@ def test_a_second_derivative_is_an_error():
     ("call", "error", "message"),
     [
         (lambda x: dcka_loss(x, Y, Z, target=2), ValueError, "target is 2"),
+        (lambda x: dcka_loss(x, Y, Z, mask=torch.arange(32) < 3), ValueError, "mask keeps 3"),
         (lambda x: dcka_loss(x, Y[:9], Z), ValueError, "x has 32 rows but y has 9"),
         (lambda x: dcka_loss(x, Y, Z, axis_name="data"), ValueError, "each rank scores its own"),
         (lambda x: dcka_loss(x, Y, Z, measure=CKA(), psd=False), ValueError, "measure replaces"),

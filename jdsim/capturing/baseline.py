@@ -1,10 +1,11 @@
 """The confounder that stands for a model's architecture: the mean Gram of untrained copies."""
 
 import contextlib
+import math
 import os
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -24,6 +25,7 @@ from jdsim.core.arguments import (
     as_matrix,
     check_count,
     check_fits,
+    check_flags,
     check_positive,
     width,
     working_dtype,
@@ -31,12 +33,12 @@ from jdsim.core.arguments import (
 from jdsim.core.columns import sum_columns
 from jdsim.core.data_kinds import LinearFeatures
 from jdsim.core.draws import as_key
+from jdsim.io.layer_folder import check_writable, write_layers
 from jdsim.linalg.column_sums import ColumnSum
 from jdsim.linalg.decompose import ridged_root
+from jdsim.linalg.devices import to_numpy
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.normalize import unit_centered
-from jdsim.storage.layer_folder import check_writable, write_layers
-from jdsim.storage.sources import Source, stand_in, to_disk
 
 # Factoring one mean Gram holds this many n×n arrays.
 _WORKING_ARRAYS = 4
@@ -49,6 +51,7 @@ def baseline(
     networks: int = 8,
     randomize: Randomize = untrained,
     out: str | os.PathLike | None = None,
+    overwrite: bool = False,
     progress: bool = True,
     max_bytes: float = DEFAULT_MAX_BYTES,
     **capture_options: Any,
@@ -69,8 +72,10 @@ def baseline(
             same examples in the same order each time.
         key: Draws the copies. They are never those of `random_network_scores` with the same key.
         networks: How many copies. More lower the scores of untrained pairs.
-        randomize: Makes a random copy from the model and a key.
+        randomize: Makes a random copy from the model and a key. The key also seeds torch, so
+            `lambda model, key: MyNet()` will do.
         out: A folder to write the result to, as for `capture`. The work is then kept on disk too.
+        overwrite: Replace other layers in `out`, once the baseline is whole.
         progress: Show progress bars if standard error is a terminal.
         max_bytes: Refuse n×n arrays that would need more than this.
         **capture_options: Those that the model's own layers were captured with. With
@@ -85,70 +90,57 @@ def baseline(
     """
     check_count("networks", networks)
     check_positive("max_bytes", max_bytes)
+    check_flags(overwrite=overwrite)
     key = as_key(key)
     copies = Copies(model, args, randomize, capture_options | {"progress": progress})
-    means: dict[str, _MeanGram] = {}
-    outputs = []
-    with _scratch(out) as scratch:
+    outputs: list[Any] = []
+
+    def layers_of(index: int) -> Mapping[str, Checked]:
+        layers = copies.capture(copy_key(key, index), out=scratch and scratch / "copy")
+        if capture_options.get("return_output"):
+            output, layers = layers
+            outputs.append(output)
+        return layers
+
+    with _scratch(out, overwrite) as scratch:
         quiet = None if progress else True
-        for index in trange(networks, desc="baseline", unit="network", disable=quiet, leave=False):
-            layers = copies.capture(copy_key(key, index), out=scratch and scratch / "copy")
-            if capture_options.get("return_output"):
-                output, layers = layers
-                outputs.append(output)
-            means = means or _empty_means(layers, networks, scratch, max_bytes)
-            if layers.keys() != means.keys():
-                raise ValueError(
-                    f"only some random copies have the layer {min(layers.keys() ^ means.keys())}. "
-                    "Leave it out of layers."
-                )
-            for name, mean in means.items():
-                mean.add(layers.pop(name), name)
-        factors = OrderedDict((name, mean.factor()) for name, mean in means.items())
+        bar = trange(networks, desc="baseline", unit="network", disable=quiet, leave=False)
+        factors = mean_grams(map(layers_of, bar), networks, scratch, max_bytes)
         _warn_useless(factors)
-        result = factors if out is None else write_layers(Path(out), [factors])
-    return (outputs, result) if capture_options.get("return_output") else result
+        if out is not None:
+            factors = write_layers(Path(out), [factors], overwrite=overwrite, kind="baseline")
+    return (outputs, factors) if capture_options.get("return_output") else factors
 
 
-class Baselines:
-    """The baselines of any subset of some copies. Each copy's Gram is formed only once."""
-
-    def __init__(self, copies: Sequence[Mapping[str, Checked]], scratch: Path) -> None:
-        self.copies, self._scratch = copies, scratch
-        self._grams: dict[tuple[int, str], Callable[[], ColumnSum]] = {}
-
-    def without(self, *left_out: int) -> dict[str, Source]:
-        """A layer's baseline is made when a sweep reads it, so that only one is in memory."""
-        kept = [index for index in range(len(self.copies)) if index not in left_out]
-        return {
-            name: Source(
-                f"the baseline of {name}",
-                partial(self._factor, kept, name),
-                stand_in(_shape(layer, len(kept)), working_dtype(layer)),
+def mean_grams(
+    copies: Iterable[Mapping[str, Checked]],
+    networks: int,
+    scratch: Path | None = None,
+    max_bytes: float = math.inf,
+) -> dict[str, Float[np.ndarray, "n columns"]]:
+    """For each layer, a factor of its mean Gram over that many copies, which are read in turn."""
+    means: dict[str, _MeanGram] = {}
+    for layers in copies:
+        means = means or _empty_means(layers, networks, scratch, max_bytes)
+        if layers.keys() != means.keys():
+            raise ValueError(
+                f"only some random copies have the layer {min(layers.keys() ^ means.keys())}. "
+                "Leave it out of layers."
             )
-            for name, layer in self.copies[0].items()
-        }
-
-    def _factor(self, kept: list[int], name: str) -> Float[np.ndarray, "n columns"]:
-        mean = _MeanGram(self.copies[0][name], len(kept), None)
-        for index in kept:
-            mean.add(self._gram(index, name) if mean.is_square else self.copies[index][name], name)
-        return mean.factor()
-
-    def _gram(self, index: int, name: str) -> ColumnSum:
-        if (index, name) not in self._grams:
-            gram = sum_columns(LinearFeatures(), self.copies[index][name], name)
-            self._grams[index, name] = to_disk(jax.device_get(gram), self._scratch)
-        return self._grams[index, name]()
+        for name, mean in means.items():
+            mean.add(to_numpy(layers[name]), name)
+        # Otherwise they would stay in memory while the next copy runs.
+        del layers
+    return OrderedDict((name, mean.factor()) for name, mean in means.items())
 
 
 @contextlib.contextmanager
-def _scratch(out: str | os.PathLike | None) -> Iterator[Path | None]:
+def _scratch(out: str | os.PathLike | None, overwrite: bool) -> Iterator[Path | None]:
     """A hidden folder inside `out`, which is the disk that the user chose for large data."""
     if out is None:
         yield None
         return
-    check_writable(Path(out))
+    check_writable(Path(out), overwrite, "baseline")
     with TemporaryDirectory(prefix=".partial-", dir=out, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
@@ -159,15 +151,14 @@ class _MeanGram:
     def __init__(self, like: Checked, networks: int, file: Path | None) -> None:
         self.is_square = networks * width(like) > len(like)
         self._networks, self._added = networks, 0
-        shape, dtype = _shape(like, networks), working_dtype(like)
+        shape, dtype = (len(like), min(len(like), networks * width(like))), working_dtype(like)
         self._values = np.memmap(file, dtype, "w+", shape=shape) if file else np.zeros(shape, dtype)
 
-    def add(self, layer: Checked | ColumnSum, name: str) -> None:
+    def add(self, layer: Checked, name: str) -> None:
         kind = LinearFeatures()
-        if isinstance(layer, ColumnSum):
-            self._values += np.asarray(_share_of_gram(layer, self._networks))
-        elif self.is_square:
-            self.add(sum_columns(kind, layer, name), name)
+        if self.is_square:
+            gram = sum_columns(kind, layer, name)
+            self._values += np.asarray(_share_of_gram(gram, self._networks))
         else:
             share = _share_of_factor(kind.for_device(layer, name), self._networks)
             self._values[:, self._added : self._added + width(layer)] = share
@@ -179,12 +170,8 @@ class _MeanGram:
         return self._values
 
 
-def _shape(layer: Checked, networks: int) -> tuple[int, int]:
-    return len(layer), min(len(layer), networks * width(layer))
-
-
 def _empty_means(
-    layers: dict[str, Checked], networks: int, scratch: Path | None, max_bytes: float
+    layers: Mapping[str, Checked], networks: int, scratch: Path | None, max_bytes: float
 ) -> dict[str, _MeanGram]:
     if square := [layer for layer in layers.values() if networks * width(layer) > len(layer)]:
         n, arrays = len(square[0]), _WORKING_ARRAYS + (0 if scratch else len(square))

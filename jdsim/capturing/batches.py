@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from operator import length_hint
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Shaped
 
-from jdsim.capturing.axes import Layouts
+from jdsim.capturing.axes import Layouts, take_rows
 from jdsim.capturing.loader_items import as_call, from_item
 from jdsim.capturing.pooling import Pool
 from jdsim.capturing.selection import Selector
 from jdsim.capturing.words import words_of_encoding
 from jdsim.core.arguments import Data, as_array, check_count
+from jdsim.linalg.devices import to_numpy
 
 _REMEMBERED_BYTES = 2**30
 
@@ -57,7 +57,7 @@ class Batch(NamedTuple):
             each = np.split(np.arange(patches.sum()), patches.cumsum()[:-1])
             parts[patches.sum()] = np.concatenate([each[i] for i in np.arange(self.rows)[part]])
         return jax.tree.map(
-            lambda a: a[parts[len(a)]] if _has_axes(a) and len(a) in parts else a, self
+            lambda a: take_rows(a, parts[len(a)]) if _has_axes(a) and len(a) in parts else a, self
         )
 
     def with_other_rows(self) -> "Batch":
@@ -78,8 +78,10 @@ class Wanted(NamedTuple):
     return_output: bool
     update_state: bool
     grid: tuple[int, ...] | None = None
-    # Keep only the first array that a module returns, and not, say, its attention maps.
+    # Keep one array of each call, and not, say, its attention maps.
     main_output: bool = False
+    # Whether the model's `attention_mask` stands in for a missing `pool_mask`.
+    own_mask: bool = True
 
 
 class Pass(NamedTuple):
@@ -87,12 +89,10 @@ class Pass(NamedTuple):
 
     output: Any
     layers: dict[str, Any]
-    # What made the pass one of training, such as dropout.
-    training: tuple[str, ...]
-    # Other things to warn of.
+    # The real positions of each layer, or None for one without padding.
+    masks: Mapping[str, Any]
+    # Things to warn of.
     notices: tuple[str, ...] = ()
-    # The real positions of the layers that `pool_mask` does not give as it stands.
-    masks: Mapping[str, Any] = MappingProxyType({})
 
 
 def _has_axes(value: Any) -> bool:
@@ -192,7 +192,7 @@ def _with_mask(batch: Batch) -> Batch:
 def _with_words(batch: Batch, item: Any) -> Batch:
     """With each token's word as the mask. `item` may be or begin with a tokenizer's output."""
     first = item[0] if isinstance(item, tuple | list) and item else item
-    mask = None if batch.pool_mask is None else np.asarray(as_array(batch.pool_mask, "pool_mask"))
+    mask = None if batch.pool_mask is None else to_numpy(as_array(batch.pool_mask, "pool_mask"))
     if (encodings := getattr(first, "encodings", None)) and (mask is None or mask.max() <= 1):
         words = np.array([words_of_encoding(one) for one in encodings])
         mask = words if mask is None else words * mask
@@ -238,24 +238,9 @@ def to_host(tree: Any) -> Any:
     def moved(leaf: Any) -> Any:
         if not hasattr(leaf, "shape") and not np.isscalar(leaf):
             return None
-        return leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf)
+        return leaf if isinstance(leaf, jax.core.Tracer) else to_numpy(leaf)
 
     return jax.tree.map(moved, tree)
-
-
-def has_unmasked_padding(batch: Batch, pool: Pool) -> bool:
-    """Whether a named pool would read positions that the model's own mask calls padding."""
-    mask = batch.kwargs.get("attention_mask")
-    if (
-        batch.pool_mask is not None
-        or not isinstance(pool, str)
-        or isinstance(mask, jax.core.Tracer)
-    ):
-        return False
-    if len(getattr(mask, "shape", ())) != 2:
-        return False
-    read = {"first": slice(1), "last": slice(-1, None)}.get(pool, slice(None))
-    return not bool((mask[:, read] != 0).all())  # type: ignore[index]
 
 
 def join(*parts: Shaped[Array | np.ndarray, "_rows ..."]) -> Shaped[Array | np.ndarray, "n ..."]:

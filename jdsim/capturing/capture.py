@@ -21,27 +21,17 @@ from jdsim.capturing.batches import (
     Wanted,
     batches,
     check_alike,
-    has_unmasked_padding,
     is_stream,
     join,
     to_host,
 )
 from jdsim.capturing.libraries import is_torch
-from jdsim.capturing.loader_items import warn_if_shuffled
+from jdsim.capturing.loader_items import check_not_shuffled
 from jdsim.capturing.pooling import SEVERAL_ROWS, Pool, check_pool, real_rows
 from jdsim.capturing.selection import as_selectors
 from jdsim.capturing.standardizing import as_floats, standardize_in_place, standardized
 from jdsim.core.arguments import Data, check_flags
-from jdsim.storage.layer_folder import write_layers
-
-_PADDING_NOTICE = (
-    "attention_mask marks padding, but there is no pool_mask, so the padding is pooled too. Pass "
-    "pool_mask=lambda attention_mask, **_: attention_mask."
-)
-_ONE_WORD_NOTICE = (
-    "no example has more than one word. For pool='words', a pool_mask must number the words of "
-    "each example 1, 2, 3 and so on."
-)
+from jdsim.io.layer_folder import grouped, write_layers
 
 
 def capture(
@@ -57,6 +47,7 @@ def capture(
     batch_size: int | None = None,
     batch_args: int | None = None,
     out: str | os.PathLike | None = None,
+    overwrite: bool = False,
     return_output: bool = False,
     update_state: bool = False,
     progress: bool = True,
@@ -64,12 +55,15 @@ def capture(
     """Run `model(*args)`, and return `{name: array}` for its layers in the order of execution.
 
     A name is a module's dotted path. A module that runs several times, as under a scan, gives
-    `name#0`, `name#1`, and so on. A tuple or dict output gives `name:0` or `name:key`. Arrays
-    without one row per example are left out. The model stays as it was, and one in training mode
-    gets a warning. For Flax the pass is compiled, and works under `jit`, `grad` and `vmap`. A
-    PyTorch model first runs on two examples, which shows where each output has its axes and whether
-    the pass repeats, and then stops after the last wanted layer. Float32 runs in full, not as a
-    GPU's TF32, unless you have set your library's precision for matrix products.
+    `name#0`, `name#1`, and so on. A tuple or dict output gives `name:0` or `name:key`, a method
+    `name:encode`, and a value that Flax sows `name.key`. Arrays without one row per example are
+    left out. The model runs in evaluation mode, and stays as it was. A layer that is random even
+    so, or that depends on the other examples in its batch, is refused.
+
+    For Flax the pass is compiled, and works under `jit`, `grad` and `vmap`. A PyTorch model first
+    runs on a few examples, which shows where each output has its axes, and then stops after the
+    last wanted layer. Float32 runs in full, not as a GPU's TF32, unless you have set your library's
+    precision for matrix products.
 
     Args:
         model: A Flax NNX module, a bound Linen module, or a PyTorch module.
@@ -77,19 +71,23 @@ def capture(
             one iterator (or data loader) of batches. A batch is an array, a tuple of arguments,
             or a dict of keyword arguments. Labels in a batch are left out: see `batch_args`.
         layers: Names, glob patterns or module types. By default, every module. A pattern does not
-            look inside what it has matched, so `"block*"` gives just the blocks.
+            look inside what it has matched, so `"block*"` gives just the blocks. `"block*:1"`
+            gives one part of each, and `"block*:input"` the first array that each is given.
         pool: `"mean"` over positions or tokens, the `"first"` or `"last"` real one, or `"patches"`
             for the mean without class and register tokens. `"tokens"` gives a row for each real
             token, `"words"` one for each word between spaces, and `"positions"` one for each cell
-            of `grid`. These leave a matrix as it is. Or a function of a module's output with the
-            examples first, and of `pool_mask` too if there is one.
-        pool_mask: Which positions are not padding, of shape (n, tokens). With an iterator, a
-            function from a batch's arguments to that array. For `"words"` it numbers each token's
-            word from 1, and is not needed with the output of a transformers tokenizer.
+            of `grid`. Such rows carry their example as `.groups`, which the statistics read. All
+            these leave a matrix as it is. Or a function of a module's output with the examples
+            first, and of the mask too. Padding that is not pooled becomes 0.
+        pool_mask: Which positions are not padding, of shape (n, tokens). By default the model's
+            `attention_mask`, and with `False` all. With an iterator, a function from a batch's
+            arguments to that array. For `"words"` it numbers each token's word from 1, and is not
+            needed with the output of a transformers tokenizer.
         grid: For `"positions"`, the cells down and across, such as `(7, 7)`. Each is the mean of
             the part of a feature map, or of the patch tokens, that it covers.
         axes: The layout of outputs whose axes cannot be told, as text such as `"BCHW"` or `"TBC"`:
-            B is the examples and C the channels. Or a mapping from names or patterns to layouts.
+            B is the examples, C the channels and T the tokens. Or a mapping from names or patterns
+            to layouts.
         standardize: After pooling, give every feature mean 0 and variance 1 over all rows, whatever
             the batches. A constant feature becomes 0. Language models need it, as a few huge
             features otherwise rule their scores.
@@ -97,14 +95,15 @@ def capture(
         batch_size: Run this many rows at a time, and gather the layers in NumPy arrays. Every
             array with as many rows as the first is cut up.
         batch_args: How many leading parts of a loader's tuples are the model's arguments. By
-            default the model's signature decides, with a warning where labels could be meant.
-        out: A folder to write the layers to, which come back as memory maps. It must be new,
-            empty, or an earlier capture, which is replaced once the new one is whole.
+            default the model's signature decides, and it is an error if labels could be meant.
+        out: A folder to write the layers to, which come back as memory maps. It must be new or
+            empty, or hold the same capture.
+        overwrite: Replace other layers in `out`, once the new ones are whole.
         return_output: Return `(output, layers)`, both from the one pass. In batches, parts of
             the output that are not arrays, such as a cache, become None.
-        update_state: Let the pass update batch statistics and dropout's random state, as a plain
-            call would, and without the warning. For a training step in Flax. For one in PyTorch,
-            `jdsim.torch.capture` keeps the gradients.
+        update_state: Run the model as a plain call would: in its own mode, random or not, and
+            updating its batch statistics and random state. For a training step in Flax. For one in
+            PyTorch, `jdsim.torch.capture` keeps the gradients.
         progress: Show a progress bar over batches if standard error is a terminal.
 
     >>> from flax import nnx
@@ -129,14 +128,14 @@ def capture(
         update_state=update_state,
         progress=progress,
     )
-    return run(model, out)
+    return run(model, out, overwrite)
 
 
 class Capturer:
     """`capture` with its examples and options fixed, to run on a model and on its copies.
 
     What a trial pass shows of one of them serves all. Beside the options of `capture`,
-    `main_output` keeps only the first array that each module returns, and `order` holds the
+    `main_output` keeps one array of each module, or asks which, and `order` holds the
     numbers of examples that come in another order, which the rows are put back from.
     """
 
@@ -158,12 +157,13 @@ class Capturer:
         main_output: bool = False,
         order: Sequence[int] | None = None,
     ) -> None:
-        check_pool(pool, pool_mask is not None, grid)
+        check_pool(pool, grid)
         check_flags(standardize=standardize)
         cells = None if grid is None else tuple(grid)
         selectors, layouts = as_selectors(layers), as_layouts(axes)
+        own_mask, pool_mask = pool_mask is None, None if pool_mask is False else pool_mask
         self._wanted = Wanted(
-            selectors, layouts, pool, return_output, update_state, cells, main_output
+            selectors, layouts, pool, return_output, update_state, cells, main_output, own_mask
         )
         self._given = Batch(args, dict(model_kwargs or {}), pool_mask)
         self._cutting = batch_size, batch_args
@@ -174,27 +174,20 @@ class Capturer:
         # After a pass with a pool that gives several rows for each example: each row's example.
         self.groups: Int[np.ndarray, " rows"] | None = None
 
-    def __call__(self, model: Any, out: str | os.PathLike | None = None) -> Any:
+    def __call__(
+        self, model: Any, out: str | os.PathLike | None = None, overwrite: bool = True
+    ) -> Any:
+        check_flags(overwrite=overwrite)
         record = _Record()
         passes = self._passes(model, record)
         if out is None:
             captured = _gather(list(passes))
             for name, places in zip(captured, self._places(record), strict=True):
                 layer = captured[name] if places is None else captured[name][places]
-                captured[name] = standardized(layer) if self._standardize else layer
+                layer = standardized(layer) if self._standardize else layer
+                captured[name] = grouped(layer, self.groups) if _is_local(layer) else layer
         else:
-            captured = self._write(Path(out), passes, record)
-        if self._wanted.pool in SEVERAL_ROWS:
-            self.groups = groups = np.sort(max(record.examples(self._order), key=len))
-            if self._wanted.pool == "words" and len(groups) <= record.rows:
-                record.notices[_ONE_WORD_NOTICE] = None
-        if record.training and not self._wanted.update_state:
-            warnings.warn(
-                f"the model is in training mode, so {' and '.join(sorted(record.training))} will "
-                "change the scores. Put it in evaluation mode, or in a training step pass "
-                "update_state=True.",
-                stacklevel=3,
-            )
+            captured = self._write(Path(out), overwrite, passes, record)
         for notice in record.notices:
             warnings.warn(notice, stacklevel=3)
         if not self._wanted.return_output:
@@ -206,15 +199,11 @@ class Capturer:
         """Those that a pass of the model would see."""
         return batches(model, self._given, *self._cutting, self._wanted.pool)[0]
 
-    def sample(self, model: Any) -> dict[str, np.ndarray]:
-        """The layers on two or three examples of the first batch, not standardised."""
-        return to_host(self._runner(model)(next(self.batches(model)).with_other_rows()).layers)
-
     def _passes(self, model: Any, record: "_Record") -> Iterator[dict[str, Any]]:
         pool, run = self._wanted.pool, self._runner(model)
         pending, total = batches(model, self._given, *self._cutting, pool)
         if is_stream(self._given.args):
-            warn_if_shuffled(self._given.args[0])
+            check_not_shuffled(self._given.args[0])
         quiet = None if self._progress and self._is_batched else True
         moved = to_host if self._is_batched else lambda tree: tree
         shapes: dict[str, tuple] = {}
@@ -222,21 +211,25 @@ class Capturer:
             for batch in pending:
                 result, layers = run(batch), OrderedDict[str, Any]()
                 for name, layer in result.layers.items():
-                    mask = result.masks.get(name, batch.pool_mask)
-                    layers[name], examples = real_rows(layer, pool, mask)
+                    layers[name], examples = real_rows(layer, pool, result.masks[name])
                     record.arrivals.setdefault(name, []).append(record.rows + examples)
                 shapes = shapes or {name: a.shape[1:] for name, a in layers.items()}
                 check_alike(shapes, layers)
                 record.rows += batch.rows
                 record.notices.update(dict.fromkeys(result.notices))
-                if has_unmasked_padding(batch, pool):
-                    record.notices[_PADDING_NOTICE] = None
-                record.training.update(result.training)
                 record.outputs.append(moved(result.output))
                 yield moved(layers)
                 bar.update()
         if not shapes:
             raise ValueError("the iterator gave no batch. Has it been used up?")
+        if pool in SEVERAL_ROWS:
+            self.groups = np.sort(max(record.examples(self._order), key=len))
+        has_own_numbers = pool == "words" and self._given.pool_mask is not None
+        if has_own_numbers and np.bincount(np.asarray(self.groups), minlength=1).max() < 2:
+            raise ValueError(
+                "pool_mask gives no example more than one word. For pool='words' it must number "
+                "the words of each example 1, 2, 3 and so on. For one row each, use pool='mean'."
+            )
 
     def _runner(self, model: Any) -> Callable[[Batch], Pass]:
         if not is_torch(model):
@@ -252,7 +245,7 @@ class Capturer:
         for examples in record.examples(self._order):
             yield None if self._order is None else np.argsort(examples, kind="stable")
 
-    def _write(self, out: Path, passes: Iterator[dict[str, Any]], record: "_Record") -> Any:
+    def _write(self, out: Path, overwrite: bool, passes: Iterator[dict], record: "_Record") -> Any:
         # It is first read when all passes are done.
         each_layers_places = self._places(record)
 
@@ -264,7 +257,9 @@ class Capturer:
 
         if self._standardize:
             passes = (jax.tree.map(as_floats, layers) for layers in passes)
-        return write_layers(out, passes, edit=finish)
+        return write_layers(
+            out, passes, overwrite=overwrite, edit=finish, groups=lambda: self.groups
+        )
 
 
 @dataclass
@@ -275,12 +270,17 @@ class _Record:
     # For each layer and batch, each row's example, counted in the order in which they came.
     arrivals: dict[str, list[np.ndarray]] = field(default_factory=dict)
     outputs: list[Any] = field(default_factory=list)
-    training: set[str] = field(default_factory=set)
     notices: dict[str, None] = field(default_factory=dict)
 
     def examples(self, order: np.ndarray | None) -> Iterator[np.ndarray]:
         for arrivals in map(np.concatenate, self.arrivals.values()):
             yield arrivals if order is None else order[arrivals]
+
+
+def _is_local(layer: Any) -> bool:
+    """Whether NumPy can hold it: it is not traced, part of a graph, or spread over hosts."""
+    is_jax = isinstance(layer, jax.Array) and not isinstance(layer, jax.core.Tracer)
+    return isinstance(layer, np.ndarray) or (is_jax and layer.is_fully_addressable)
 
 
 def _gather(parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -14,11 +14,11 @@ from jdsim.capturing.capture import Capturer
 from jdsim.capturing.libraries import is_a, is_torch
 from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import as_array
-from jdsim.storage.sources import digest
+from jdsim.sweeps.sources import digest
 
 Randomize = Callable[[Any, PRNGKeyArray], Any]
 
-# A null numbers its networks from 0, so it never reaches this branch of the key.
+# Nulls fold 0, 1, 2 and so on into the key, so they never share a network with a baseline.
 _BASELINE_BRANCH = np.uint32(2**32 - 1)
 
 
@@ -27,12 +27,27 @@ def copy_key(key: PRNGKeyArray, index: int) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(key, _BASELINE_BRANCH), index)
 
 
-def with_example(randomize: Randomize, model: Any, run: Capturer) -> Randomize:
-    """A Linen model reveals its initialisers only in a call, so `untrained` gets a batch too."""
-    if randomize is not untrained or not is_a(model, "flax.linen"):
-        return randomize
-    example = next(run.batches(model), Batch((), {}, None))
-    return lambda model, key: untrained(model, key, *example.args, **example.kwargs)
+def random_copy(model: Any, key: PRNGKeyArray, randomize: Randomize, run: Capturer) -> Any:
+    if is_torch(model):
+        from jdsim.capturing.torch_copies import randomized
+
+        return randomized(model, key, randomize)
+    if randomize is untrained and is_a(model, "flax.linen"):
+        # A Linen model reveals its initialisers only in a call.
+        example = next(run.batches(model), Batch((), {}, None))
+        return untrained(model, key, *example.args, **example.kwargs)
+    return randomize(model, key)
+
+
+def how_drawn(model: Any, randomize: Randomize) -> str:
+    """In words that follow "the copies were drawn"."""
+    if randomize is not untrained:
+        return f"by {getattr(randomize, '__name__', 'randomize')}"
+    if is_torch(model):
+        from jdsim.capturing import torch_copies
+
+        return torch_copies.how_drawn(model)
+    return "by the model's init" if is_a(model, "flax.linen") else "by Flax's default initialisers"
 
 
 class Copies:
@@ -50,14 +65,14 @@ class Copies:
         self.model, self.options = model, dict(options)
         self.args = (_SameEachTime(args[0]),) if is_stream(args) else args
         self._run = Capturer(*self.args, **options)
-        self._randomize = with_example(randomize, model, self._run)
+        self._randomize = randomize
 
     def run_in_batches(self, batch_size: int) -> None:
         options: dict[str, Any] = self.options | {"batch_size": batch_size}
         self._run = Capturer(*self.args, **options)
 
     def capture(self, key: PRNGKeyArray, out: Path | None = None) -> Any:
-        return self._run(self._randomize(self.model, key), out)
+        return self._run(random_copy(self.model, key, self._randomize, self._run), out, True)
 
 
 class _SameEachTime:

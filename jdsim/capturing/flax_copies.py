@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jdsim.capturing import flax_pass
 from jdsim.capturing.default_init import mean_and_std, warn_kept
+from jdsim.capturing.stacks import names_of, shapes_of, stacks
 
 Weights = Float[Array, "..."]
 Model = nnx.Module | linen.Module
@@ -54,33 +55,48 @@ def untrained(model: Model, key: PRNGKeyArray, args: tuple, kwargs: dict[str, An
         return _untrained_linen(model, key, made)
     graph, learned, *rest = nnx.split(model, (nnx.Param, nnx.BatchStat), ...)
     modules = {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
+    stacked = {path for paths in stacks(shapes_of(learned)).values() for path in paths}
 
     def draw(names: tuple[str, ...], old: Weights, key: PRNGKeyArray) -> Weights:
         module = modules.get(names[:-1])
+        shape = _nnx_shape(module, names[-1]) or old.shape[names in stacked :]
         if callable(initializer := getattr(module, f"{names[-1]}_init", None)):
-            return initializer(key, old.shape, old.dtype)
+            if shape == old.shape:
+                return initializer(key, shape, old.dtype)
+            keys = jax.random.split(key, old.size // math.prod(shape))
+            return jax.vmap(lambda key: initializer(key, shape, old.dtype))(keys).reshape(old.shape)
         if isinstance(module, nnx.LayerNorm | nnx.RMSNorm | nnx.BatchNorm | nnx.GroupNorm):
-            # Their arrays gain an axis where layers are stacked for a scan.
             return jnp.full_like(old, names[-1] in ("scale", "var"))
-        return _by_rule(names, old, key, _nnx_fan_in(module) if names[-1] == "kernel" else None)
+        return _by_rule(names, old, key, shape, _nnx_fan_in(module, names[-1]))
 
     warn_kept(_float_names(rest[0]))
     return nnx.merge(graph, _redraw(learned, key, draw), *rest, copy=True)
 
 
-def _nnx_fan_in(module: nnx.Module | None) -> int | None:
-    """A kernel's shape alone cannot tell a stack of layers from a window or from heads."""
-    if isinstance(module, nnx.Conv | nnx.ConvTranspose):
-        inputs = module.in_features // getattr(module, "feature_group_count", 1)
-        return inputs * math.prod(module.kernel_size)  # type: ignore[arg-type]
-    if isinstance(module, nnx.LinearGeneral):
+def _nnx_shape(module: nnx.Module | None, name: str) -> tuple[int, ...] | None:
+    """The shape of one layer's kernel, where the module says it. A stack has more axes."""
+    if name != "kernel":
+        return None
+    if isinstance(module, nnx.Linear):
+        return module.in_features, module.out_features
+    return tuple(module.kernel_shape) if isinstance(module, nnx.Einsum | nnx.Conv) else None
+
+
+def _nnx_fan_in(module: nnx.Module | None, name: str) -> int | None:
+    """For the kernels whose inputs are not all of their axes but the last."""
+    if name == "kernel" and isinstance(module, nnx.ConvTranspose):
+        return module.in_features * math.prod(module.kernel_size)  # type: ignore[arg-type]
+    if name == "kernel" and isinstance(module, nnx.LinearGeneral):
         return math.prod(module.in_features)
-    return module.in_features if isinstance(module, nnx.Linear) else None
+    return None
 
 
 def _untrained_linen(model: linen.Module, key: PRNGKeyArray, made: Any) -> linen.Module:
     """`made` holds what the module's own `init` gave, if it could be called."""
-    initial = {_names(path): leaf for path, leaf in jax.tree.leaves_with_path(made)}
+    initial = {names_of(path): leaf for path, leaf in jax.tree.leaves_with_path(made)}
+    found = stacks(shapes_of(model.variables.get("params", {}))).values()
+    # A kernel alone may as well be a convolution's.
+    stacked = {("params", *path) for paths in found if len(paths) > 1 for path in paths}
     kept = []
 
     def draw(names: tuple[str, ...], old: Weights, key: PRNGKeyArray) -> Weights:
@@ -89,8 +105,9 @@ def _untrained_linen(model: linen.Module, key: PRNGKeyArray, made: Any) -> linen
         if names[0] not in ("params", "batch_stats"):
             kept.extend([".".join(names)] if _is_float(old) else [])
             return old
-        is_attention = names[-2] in _ATTENTION_INPUTS and old.ndim == 3
-        return _by_rule(names, old, key, len(old) if is_attention else None)
+        shape = old.shape[names in stacked :]
+        is_attention = names[-2] in _ATTENTION_INPUTS and len(shape) == 3
+        return _by_rule(names, old, key, shape, shape[0] if is_attention else None)
 
     variables = _redraw(dict(model.variables), key, draw)
     warn_kept(kept)
@@ -98,14 +115,15 @@ def _untrained_linen(model: linen.Module, key: PRNGKeyArray, made: Any) -> linen
 
 
 def _by_rule(
-    names: tuple[str, ...], old: Weights, key: PRNGKeyArray, fan_in: int | None
+    names: tuple[str, ...], old: Weights, key: PRNGKeyArray, shape: tuple, fan_in: int | None
 ) -> Weights:
+    """`shape` is that of one layer's array, if `old` is a stack of them."""
     if not _is_float(old):
         raise TypeError(
             f"{'.'.join(names)} has dtype {old.dtype}, so it cannot be drawn anew. Pass the model "
             "as it was before it was quantised."
         )
-    mean, spread = mean_and_std(names[-1], old.shape, fan_in or math.prod(old.shape[:-1]))
+    mean, spread = mean_and_std(names[-1], shape, fan_in or math.prod(shape[:-1]))
     return _placed_like(old, normal(old, key, spread) if spread else jnp.full_like(old, mean))
 
 
@@ -119,12 +137,7 @@ def _redraw(tree: Any, key: PRNGKeyArray, draw: Callable[..., Weights]) -> Any:
     """Replace each array by `draw(its names from the root, the array, a key of its own)`."""
     found, structure = jax.tree.flatten_with_path(tree)
     keyed = zip(found, jax.random.split(key, len(found)), strict=True)
-    return jax.tree.unflatten(structure, [draw(_names(path), a, k) for (path, a), k in keyed])
-
-
-def _names(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
-    """The keys of the dicts on a path. What follows them is a variable's wrapper."""
-    return tuple(str(step.key) for step in path if isinstance(step, jax.tree_util.DictKey))
+    return jax.tree.unflatten(structure, [draw(names_of(path), a, k) for (path, a), k in keyed])
 
 
 def _is_float(value: Any) -> bool:
@@ -132,7 +145,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _float_names(tree: Any) -> list[str]:
-    return [".".join(_names(path)) for path, a in jax.tree.leaves_with_path(tree) if _is_float(a)]
+    return [".".join(names_of(path)) for path, a in jax.tree.leaves_with_path(tree) if _is_float(a)]
 
 
 def _rebind(model: linen.Module, variables: Any) -> linen.Module:

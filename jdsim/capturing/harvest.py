@@ -57,15 +57,17 @@ def harvest(program: Any, keep: Keep, arguments: Sequence[Any] = ()) -> tuple[li
 
 def tags(equations: Sequence[core.JaxprEqn]) -> Iterator[tuple[Any, tuple[int, ...]]]:
     """The label and shape of each tag in them, at any depth."""
-    for equation in equations:
+    for equation in flattened(equations):
         if equation.primitive is _tag:
             yield equation.params["label"], equation.outvars[0].aval.shape  # type: ignore[attr-defined]
-        for jaxpr in inner_jaxprs(equation):
-            yield from tags(jaxpr.eqns)
 
 
-def inner_jaxprs(equation: core.JaxprEqn) -> Iterator[Any]:
-    return core.jaxprs_in_params(_parameters(equation))
+def flattened(equations: Sequence[core.JaxprEqn]) -> Iterator[core.JaxprEqn]:
+    """Each equation, followed by those inside it."""
+    for equation in equations:
+        yield equation
+        for jaxpr in core.jaxprs_in_params(_parameters(equation)):
+            yield from flattened(jaxpr.eqns)
 
 
 # Under `jax_remat3`, a remat is an object inside a general primitive, with parameters of its own.

@@ -1,7 +1,24 @@
 """Tell which library a model is from, without importing one that the user does not use."""
 
+import functools
+import inspect
 import sys
 from typing import Any
+
+# The methods of these manage a module, and compute no layer.
+_FRAMEWORK = (
+    *("torch.", "transformers.modeling_utils", "transformers.modeling_layers"),
+    *("flax.nnx.module", "flax.nnx.pytreelib", "flax.nnx.helpers", "flax.nnx.bridge"),
+)
+
+
+@functools.cache
+def own_methods(kind: type, base: type) -> tuple[str, ...]:
+    """The public methods that a module's author wrote, such as `encode`. `base` is Module."""
+    classes = [c for c in kind.__mro__ if issubclass(c, base)]
+    names = {n for c in classes if not c.__module__.startswith(_FRAMEWORK) for n in vars(c)}
+    public = (name for name in sorted(names) if name[0] != "_" and not hasattr(base, name))
+    return tuple(name for name in public if inspect.isfunction(inspect.getattr_static(kind, name)))
 
 
 def is_a(model: Any, library: str, name: str = "Module") -> bool:

@@ -1,7 +1,7 @@
-"""Tell a model's arguments from the labels that a data loader yields beside them."""
+"""Read a model's signature: which parts of a batch it takes, and which one marks the padding."""
 
 import inspect
-import warnings
+import re
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,7 @@ from jdsim.capturing.libraries import is_a
 
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 _LABEL_KEYS = "label", "labels"
+_LABEL_ARGUMENT = re.compile("y|labels?|targets?")
 # No model of these takes one number for each example as an optional second argument.
 _LIBRARIES = {"timm", "transformers", "jdsim"}
 
@@ -39,8 +40,34 @@ def from_item(model: Any, item: Any, batch_args: int | None) -> tuple[tuple, dic
     return as_call(model, parts[: batch_args or _count(inner, list(parameters.values()), parts)])
 
 
+def padding_mask(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> Any:
+    """What a call gives the model as its `attention_mask`, by position or by name, or None."""
+    inner = _inner(model)
+    given = dict(zip(_parameters(inner), args, strict=False)) | dict(kwargs)
+    if given.get("decoder_input_ids") is not None:
+        # What such a model computes outside its encoder has the decoder's tokens.
+        return given.get("decoder_attention_mask")
+    return given.get("mask" if _library(inner) == "jdsim" else "attention_mask")
+
+
+def real_positions(mask: Any, rows: int) -> Any:
+    """An `attention_mask` as booleans of shape (rows, tokens), or None if it is of another kind."""
+    if len(getattr(mask, "shape", ())) != 2 or len(mask) != rows:
+        return None
+    if "float" not in str(mask.dtype):
+        return mask != 0
+    # A mask that is added to the attention scores has 0 for real tokens, and nothing above.
+    return (mask > 0) | ((mask == 0) & (mask.max() <= 0))
+
+
+def _library(model: Any) -> str:
+    return type(model).__module__.partition(".")[0]
+
+
 def _parameters(model: Any) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(getattr(model, "forward", model.__call__)).parameters
+    return inspect.signature(
+        model.forward if is_a(model, "torch.nn") else model.__call__
+    ).parameters
 
 
 def _inner(model: Any) -> Any:
@@ -60,20 +87,22 @@ def _count(model: Any, parameters: list[inspect.Parameter], parts: tuple) -> int
     """How many of the leading parts are the model's arguments."""
     slots = [p for p in parameters if p.kind in _POSITIONAL]
     is_open = any(p.kind is inspect.Parameter.VAR_POSITIONAL for p in parameters)
-    is_known = type(model).__module__.partition(".")[0] in _LIBRARIES
     for index, part in enumerate(parts[1:], 1):
         slot = slots[index] if index < len(slots) else None
         if slot is None and not is_open:
             return index
-        if not _looks_like_labels(part) or (slot and slot.default is inspect.Parameter.empty):
+        name = slot.name if slot else ""
+        is_required = slot is not None and slot.default is inspect.Parameter.empty
+        if is_required or "len" in name:
             continue
-        if is_known or (slot and "mask" in slot.name):
+        if not (_looks_like_labels(part) or _LABEL_ARGUMENT.fullmatch(name)):
+            continue
+        if _library(model) in _LIBRARIES or "mask" in name:
             return index
-        warnings.warn(
+        raise ValueError(
             f"part {index + 1} of each batch looks like labels, but the model can take it"
-            f"{f' as {slot.name}' if slot else ''}, and gets it. Pass batch_args={index} to leave "
-            f"it out, or batch_args={len(parts)} if it is an argument.",
-            stacklevel=2,
+            f"{f' as {name}' if name else ''}. Pass batch_args={index} to leave it out, or "
+            f"batch_args={len(parts)} if it is an argument."
         )
     return len(parts)
 
@@ -81,16 +110,14 @@ def _count(model: Any, parameters: list[inspect.Parameter], parts: tuple) -> int
 def _looks_like_labels(part: Any) -> bool:
     if isinstance(part, tuple | list):
         return all(isinstance(one, str) for one in part)
-    return len(getattr(part, "shape", ())) == 1 and "int" in str(part.dtype)
+    return hasattr(part, "shape") and len(part.shape) > 0 and tuple(part.shape[1:]) in [(), (1,)]
 
 
-def warn_if_shuffled(loader: Any) -> None:
+def check_not_shuffled(loader: Any) -> None:
     batch_sampler = getattr(loader, "batch_sampler", None)
     for sampler in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None)):
         if "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False) is True:
-            warnings.warn(
-                "the data loader shuffles, so these rows will not match those of any other "
-                "capture, and their scores will be near 0. Make it with shuffle=False.",
-                stacklevel=3,
+            raise ValueError(
+                "the data loader shuffles, so these rows would not match those of any other "
+                "capture. Make it with shuffle=False, or pass iter(loader) to take any order."
             )
-            return

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from jdsim.core.arguments import working_dtype
+from jdsim.linalg.sharding import on_automatic_axes
 
 # A constant feature can differ by this many roundings between batches of different sizes.
 _CONSTANT_ROUNDINGS = 16
@@ -16,7 +17,7 @@ _BLOCK_ENTRIES = 2**22
 
 def standardized(layer: Shaped[Array | np.ndarray, "n ..."]) -> Float[Array | np.ndarray, "n ..."]:
     if isinstance(layer, jax.Array):
-        return _compiled(layer)
+        return on_automatic_axes(_compiled, layer, spec=jax.typeof(layer).sharding.spec)
     copy = np.array(as_floats(layer), order="C")
     standardize_in_place(copy)
     return copy

@@ -13,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 # The channel axis of an operation's result, by the operation's name.
 _SECOND = ("convolution", "batch_norm", "group_norm", "instance_norm")
-_LAST = ("linear", "addmm", "mm", "layer_norm", "rms_norm", "embedding")
+_LAST = ("linear", "addmm", "mm", "layer_norm", "rms_norm", "embedding", "_grouped_mm")
+_REDUCING = ("sum", "mean", "amax", "amin")
 # These keep the number of axes but not their meaning.
 _MIXING = ("bmm", "baddbmm", "matmul", "attention", "im2col", "col2im", "cdist", "as_strided")
 
@@ -51,11 +52,17 @@ class ChannelTracker(TorchDispatchMode):
                 self._axes.setdefault(inputs[0], defined)
         elif torch.Tag.inplace_view in operation.tags or any(part in name for part in _MIXING):
             self._set(output, None)
+        elif output.ndim != inputs[0].ndim and name in (*_REDUCING, "stack"):
+            self._set(output, self._past(inputs[0], output, args[1] if args[1:] else 0))
         else:
             is_pointwise = torch.Tag.pointwise in operation.tags
             alike = (one for one in inputs if is_pointwise or one.ndim == output.ndim)
             axes = {self.axis(one) for one in alike} - {None}
-            self._set(output, axes.pop() if len(axes) == 1 else None)
+            self._set(output, axis := axes.pop() if len(axes) == 1 else None)
+            if name in ("add", "add_") and axis is not None:
+                # A residual sum also tells the channels of its branch.
+                for one in inputs:
+                    self._set(one, axis if one.shape == output.shape else self.axis(one))
         return result
 
     def _set(self, tensor: Tensor, axis: int | None) -> None:
@@ -63,6 +70,16 @@ class ChannelTracker(TorchDispatchMode):
             self._axes.pop(tensor, None)
         else:
             self._axes[tensor] = axis
+
+    def _past(self, given: Tensor, output: Tensor, changed: int | list[int]) -> int | None:
+        """The channel axis once those axes have been summed away, or that one has been added."""
+        axis, ndim = self.axis(given), max(given.ndim, output.ndim)
+        from_end = [a % ndim - ndim for a in (changed if isinstance(changed, list) else [changed])]
+        if axis is None:
+            return None
+        if output.ndim > given.ndim:
+            return axis - (from_end[0] >= axis)
+        return None if axis in from_end else axis + sum(a > axis for a in from_end)
 
     def _in_view(self, base: Tensor, view: Tensor) -> int | None:
         """A view shares its memory, so the channels are the axis that steps through it alike."""

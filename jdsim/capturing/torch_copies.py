@@ -19,6 +19,7 @@ from jaxtyping import PRNGKeyArray
 from torch import Tensor, nn
 
 from jdsim.capturing.default_init import mean_and_std, warn_kept
+from jdsim.capturing.torch_constructors import buildable, take_from_constructors
 
 # The magnitude of a weight-normalised layer, and its direction, in torch's two spellings.
 _DIRECTIONS = {"weight_g": "weight_v", "original0": "original1"}
@@ -64,6 +65,7 @@ def untrained(model: nn.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) ->
                 _run_initializers(module)
             for module in fresh.modules():
                 _store_computed_weights(module)
+        take_from_constructors(model, fresh)
         if hasattr(getattr(fresh, "config", None), "initializer_range"):
             _keep_the_signal(fresh)
         kept = []
@@ -73,6 +75,20 @@ def untrained(model: nn.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) ->
                 module.get_buffer(name).copy_(model.get_buffer(kept[-1]))
         warn_kept(kept)
         return _placed_like(model, fresh)
+
+
+def how_drawn(model: nn.Module) -> str:
+    built = dict.fromkeys(type(module).__name__ for _, module in buildable(model))
+    return f"by building {', '.join(built)} anew" if built else "by each layer's own initialiser"
+
+
+def randomized(model: nn.Module, key: PRNGKeyArray, randomize: Callable) -> nn.Module:
+    """A user's function may just build a new model, so the key seeds torch too."""
+    with _seeded(key):
+        fresh = randomize(model, key)
+    if not isinstance(fresh, nn.Module):
+        raise TypeError(f"randomize returned a {type(fresh).__name__}, but must return a model.")
+    return fresh if fresh is model else _placed_like(model, fresh)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ import functools
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,13 +13,24 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 
+from jdsim.capturing.axes import check_token_order
 from jdsim.capturing.batches import Batch, Wanted
-from jdsim.capturing.selection import Output, Selection, part_names
+from jdsim.capturing.libraries import own_methods
+from jdsim.capturing.loader_items import padding_mask, real_positions
+from jdsim.capturing.selection import Output, Selection, Selector
 
 # One array of one call: the module's name, the array's suffix, and the count of earlier calls.
 Place = tuple[str, str, int]
-# Gets each picked array, the module that made it, and its real positions if it was packed.
+# Gets each picked array, the module that made it, and its real positions if the model tells them.
 Reader = Callable[[Place, Output, nn.Module, Tensor, Tensor | None], None]
+
+
+class _Call(NamedTuple):
+    module: nn.Module
+    selectors: tuple[Selector, ...]
+    # The real positions, by the `attention_mask` of the model or the tower that it is in.
+    real: Tensor | None
+    end: contextlib.ExitStack
 
 
 class _Finished(BaseException):
@@ -33,25 +44,32 @@ class Watcher:
     """
 
     def __init__(
-        self, wanted: Wanted, batch: Batch, read: Reader, expected: frozenset[str] | None = None
+        self,
+        wanted: Wanted,
+        batch: Batch,
+        read: Reader,
+        expected: frozenset[tuple[str, str]] | None = None,
+        is_trial: bool = False,
     ) -> None:
-        self.selection = Selection(wanted.selectors)
-        self.training: set[str] = set()
-        self.notices: dict[str, None] = {}
-        self.calls = Counter[str]()
-        self._batch, self._read, self._expected = batch, read, expected
+        self.selection = Selection(wanted.selectors, wanted.main_output)
+        # By the name of the module and of the method, which is empty for a plain call.
+        self.calls = Counter[tuple[str, str]]()
+        # The arrays whose examples lay end to end. Their channels are last.
+        self.packed: set[Place] = set()
+        self._batch, self._read, self._expected, self._is_trial = batch, read, expected, is_trial
         self._rows, self._patches = batch.rows, batch.packed_patches
-        self._count = 1 if wanted.main_output else None
-        self._running: list[tuple[nn.Module, contextlib.ExitStack, tuple]] = []
+        self._follows_mask = wanted.own_mask
+        self._running: list[_Call] = []
 
     def run(self, model: nn.Module, method: str = "__call__") -> Any:
         with contextlib.ExitStack() as undo, contextlib.suppress(_Finished):
             for name, module in model.named_modules():
-                enter, leave = (functools.partial(f, name) for f in (self._enter, self._leave))
-                undo.enter_context(module.register_forward_pre_hook(enter))
+                enter, leave = (functools.partial(f, name, "") for f in (self._enter, self._leave))
+                undo.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
                 undo.enter_context(module.register_forward_hook(leave))
-                if name:
-                    undo.enter_context(self._watching_forward(name, module))
+                kind: Any = type(module)
+                for own in ("forward", *own_methods(kind, nn.Module)) if name else ():
+                    undo.enter_context(self._watching(name, module, own))
             # The fast path of transformers would hand over nested tensors.
             mha = torch.backends.mha
             undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
@@ -65,65 +83,68 @@ class Watcher:
             return call(*self._batch.args, **self._batch.kwargs)
 
     @contextlib.contextmanager
-    def _watching_forward(self, name: str, module: nn.Module) -> Iterator[None]:
-        """A parent that calls `child.forward(x)` in place of `child(x)` passes the hooks by."""
-        forward, had_own = module.forward, "forward" in vars(module)
+    def _watching(self, name: str, module: nn.Module, attribute: str) -> Iterator[None]:
+        """A parent that calls `child.forward(x)` or `child.encode(x)` passes the hooks by."""
+        function, had_own = getattr(module, attribute), attribute in vars(module)
+        method = "" if attribute == "forward" else attribute
 
-        @functools.wraps(forward)
+        @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._running and self._running[-1][0] is module:
-                return forward(*args, **kwargs)
-            self._enter(name, module, args)
-            result = forward(*args, **kwargs)
-            self._leave(name, module, args, result)
+            is_inside = self._running and self._running[-1].module is module
+            if is_inside or (method and not _arrays((args, kwargs))):
+                return function(*args, **kwargs)
+            self._enter(name, method, module, args, kwargs)
+            result = function(*args, **kwargs)
+            self._leave(name, method, module, args, result)
             return result
 
-        vars(module)["forward"] = watched
+        vars(module)[attribute] = watched
         try:
             yield
         finally:
-            vars(module).pop("forward")
-            vars(module).update({"forward": forward} if had_own else {})
+            vars(module).pop(attribute)
+            vars(module).update({attribute: function} if had_own else {})
 
-    def _enter(self, name: str, module: nn.Module, args: tuple) -> None:
-        call = contextlib.ExitStack()
-        selectors = call.enter_context(self.selection.calling(name, module))
-        self._running.append((module, call, selectors))
-        if module.training and getattr(module, "track_running_stats", False):
-            self.training.add("batch statistics")
-        is_token_first = getattr(module, "batch_first", True) is False and args
-        if (
-            is_token_first
-            and getattr(args[0], "ndim", 0) == 3
-            and len(args[0]) == self._rows != args[0].shape[1]
-        ):
-            self.notices[
-                f"{name or 'the model'} takes tokens first, and so reads the examples as tokens. "
-                "Wrap the model in one that takes the examples first, or use batch_first=True."
-            ] = None
-        if "BatchNorm" in type(module).__name__ and getattr(module, "running_mean", 0) is None:
-            self.notices[
-                "the model has batch norm without running statistics, so each example's layers "
-                "depend on the others in its batch. Use the same batches for all that you compare."
-            ] = None
-        rates = (getattr(module, attribute, None) for attribute in ("p", "dropout", "drop_prob"))
-        if module.training and any(isinstance(rate, float) and 0 < rate <= 1 for rate in rates):
-            self.training.add("dropout")
+    def _enter(self, name: str, method: str, module: nn.Module, args: tuple, kwargs: dict) -> None:
+        end = contextlib.ExitStack()
+        selectors = end.enter_context(self.selection.calling(name, module, bool(method)))
+        real = self._running[-1].real if self._running else None
+        # Each tower of a transformers model, and its decoder, has a mask of its own or none.
+        is_model = not self._running or hasattr(module, "main_input_name")
+        if self._follows_mask and is_model and not method:
+            mask = padding_mask(module, args, kwargs)
+            if (own := real_positions(mask, self._rows)) is not None or mask is None:
+                real = own
+        self._running.append(call := _Call(module, selectors, real, end))
+        if self._is_trial:
+            check_token_order(name, module, args, self._rows)
+        if not method and (output := self.selection.input(name, selectors)):
+            for _, array in _arrays((args, kwargs))[:1]:
+                self._hand_over(call, output, self.calls[name, method], array)
 
-    def _leave(self, name: str, module: nn.Module, args: tuple, result: Any) -> None:
-        _, call, selectors = self._running.pop()
-        call.close()
-        if not selectors:
+    def _leave(self, name: str, method: str, module: nn.Module, args: tuple, result: Any) -> None:
+        call = self._running.pop()
+        call.end.close()
+        if not call.selectors:
             return
-        self.calls[name] += 1
-        found = jax.tree.leaves_with_path(as_tree(result), lambda a: isinstance(a, PackedSequence))
-        arrays = [pair for pair in found if isinstance(pair[1], Tensor | PackedSequence)]
-        kept = dict(arrays[: self._count])
-        for part, array in zip(part_names(list(kept)), kept.values(), strict=True):
-            place, output = (name, part, self.calls[name]), Output(name, part, selectors)
-            self._read(place, output, module, *_unpacked(array, self._patches))
+        arrays = _arrays(result)
+        plain = [(path, a.data if isinstance(a, PackedSequence) else a) for path, a in arrays]
+        for number, output in self.selection.outputs(name, method, call.selectors, plain):
+            self._hand_over(call, output, self.calls[name, method], arrays[number][1])
+        self.calls[name, method] += 1
         if self.calls.keys() == self._expected:
             raise _Finished
+
+    def _hand_over(self, call: _Call, output: Output, earlier: int, array: Any) -> None:
+        layer, real = _unpacked(array, self._patches)
+        place = output.module, output.part, earlier
+        self.packed.update([] if real is None else [place])
+        self._read(place, output, call.module, layer, call.real if real is None else real)
+
+
+def _arrays(tree: Any) -> list[tuple[jax.tree_util.KeyPath, Tensor | PackedSequence]]:
+    found = jax.tree.leaves_with_path(as_tree(tree), lambda a: isinstance(a, PackedSequence))
+    return [pair for pair in found if isinstance(pair[1], Tensor | PackedSequence)]
 
 
 def _unpacked(layer: Any, patches: np.ndarray | None) -> tuple[Tensor, Tensor | None]:
@@ -161,6 +182,19 @@ def restoring(model: nn.Module) -> Iterator[None]:
         for module, attributes in zip(modules, saved, strict=True):
             vars(module).clear()
             vars(module).update(attributes)
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """It sets the flags itself, since a module's own `eval` may do more, as merge LoRA weights."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
 
 
 @contextlib.contextmanager

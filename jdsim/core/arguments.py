@@ -1,10 +1,12 @@
 """Turn what users pass into arrays and options, or say what is wrong with it.
 
-All checks run before compilation and allocate nothing on the device.
+All checks run before a measure is compiled.
 """
 
+import functools
 import math
 import numbers
+import os
 import sys
 import warnings
 from collections.abc import Collection, Mapping
@@ -13,12 +15,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jaxtyping import Array, Bool, Float, Shaped
 
 from jdsim.core.confounders import members_of
-from jdsim.core.data_warnings import warn_if_pairs, warn_of_nan_columns
+from jdsim.core.data_checks import warn_of_nan_columns
+from jdsim.core.matrices import check_features
 from jdsim.core.row_labels import some
-from jdsim.linalg.devices import cuda_device, current_device
+from jdsim.linalg.devices import cuda_device, current_device, to_numpy
 
 # A JAX or NumPy array, a torch tensor, or nested lists of numbers.
 Data = Any
@@ -28,6 +32,9 @@ CheckedMask = Bool[Array | np.ndarray, " n"] | None
 DEFAULT_MAX_BYTES = 16 * 2**30
 # Pairs of rows are counted and indexed in 32 bits.
 MAX_INDEXED_ROWS = 65_535
+
+# Making one reads a file, which every small call would otherwise pay for.
+_process = functools.cache(psutil.Process)
 
 
 def as_array(value: Data, name: str) -> Shaped[Array | np.ndarray, "..."]:
@@ -78,10 +85,10 @@ def as_rows(value: Data, name: str, *, square: bool = False) -> Checked:
     array = as_filled(value, name)
     if square and array.shape != (len(array), len(array)):
         raise ValueError(f"{name} has shape {array.shape}, but must be a precomputed n×n matrix.")
-    if not square and is_concrete(array):
-        warn_of_nan_columns(array, value, name)
-        warn_if_pairs(array, name)
-    return array
+    if square:
+        return array
+    warn_of_nan_columns(array, value, name)
+    return check_features(array, value, name)
 
 
 def as_filled(value: Data, name: str) -> Checked:
@@ -125,20 +132,13 @@ def as_mask(mask: Data, rows: int) -> CheckedMask:
 
 def known(mask: CheckedMask) -> Bool[np.ndarray, " n"] | None:
     """The mask's values, unless there is none or it is being traced."""
-    return None if mask is None or isinstance(mask, jax.core.Tracer) else np.asarray(mask)
+    return None if mask is None or isinstance(mask, jax.core.Tracer) else to_numpy(mask)
 
 
 def working_dtype(array: Checked) -> np.dtype:
     """float64 for float64 data when x64 is on, and float32 for everything else."""
     is_double = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize >= 8
     return jax.dtypes.canonicalize_dtype(np.float64 if is_double else np.float32)
-
-
-def is_concrete(array: Checked) -> bool:
-    """Whether its values can be looked at: it is not traced, and no stand-in for a shape."""
-    if isinstance(array, jax.Array):
-        return not isinstance(array, jax.core.Tracer) and array.is_fully_addressable
-    return any(array.strides)
 
 
 def width(value: Any) -> int:
@@ -198,6 +198,21 @@ def check_fits(
             f"{what} on {rows:,} rows would need about {describe_bytes(needed)}, over the limit of "
             f"{describe_bytes(max_bytes)}. Use {instead}, or raise {limit}."
         )
+    if needed > (left := address_space_left()):
+        raise ValueError(
+            f"{what} on {rows:,} rows would need about {describe_bytes(needed)}, but ulimit -v "
+            f"leaves {describe_bytes(left)}. Use {instead}, or raise that limit."
+        )
+
+
+def address_space_left() -> float:
+    """The bytes that `ulimit -v` leaves for work on a CPU. XLA aborts if it is refused any."""
+    process = _process(os.getpid())
+    limit = process.rlimit(psutil.RLIMIT_AS)[0] if hasattr(process, "rlimit") else -1
+    # Asking for the device starts JAX, whose threads take address space too.
+    if limit < 0 or current_device().platform != "cpu":
+        return math.inf
+    return max(0, limit - process.memory_info().vms)
 
 
 def check_indexable(what: str, rows: int) -> None:

@@ -13,12 +13,13 @@ from jdsim.core.arguments import (
     Data,
     as_mask,
     check_same_rows,
-    is_concrete,
     known,
     width,
     working_dtype,
 )
 from jdsim.core.confounders import Confounders, map_named, members_of, once_each
+from jdsim.core.costs import Sizes
+from jdsim.core.matrices import check_not_condensed
 from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
 from jdsim.core.protocol import Protocol
 from jdsim.core.row_labels import RowLabels
@@ -63,12 +64,25 @@ def shapes(
         attrgetter("inputs"),
     )
     mask = _shared_rows(measure, arrays | dict(confounders), mask)
-    for name, array in arrays.items():
-        if is_concrete(array):
-            kind.warn_about(array, name)
-            measure.warn_about(array, name)
+    # Beside a matrix that has as many rows, a vector can only be a feature.
+    members = [m for _, z in confounders if z is not None for m in members_of(z)]
+    if all(len(value.shape) == 1 for value in [*arrays.values(), *members]):
+        arrays = {name: check_not_condensed(array, name) for name, array in arrays.items()}
+    arrays = {
+        name: measure.check_layer(kind.check_values(array, name, mask), name, mask)
+        for name, array in arrays.items()
+    }
+    confounders = once_each(
+        lambda named: (named[0], _check_values(measure, named[1], named[0], mask)), confounders
+    )
     named = zip(given, confounders, strict=True)
     return [Operand(o.name, arrays[o.name], *inputs) for o, inputs in named], mask
+
+
+def _check_values(measure: Protocol, inputs: Inputs, name: str, mask: CheckedMask) -> Inputs:
+    if isinstance(inputs, PreparedInputs):
+        return inputs
+    return map_named(partial(measure.data_kind.check_values, mask=mask), inputs, name)
 
 
 def operands(
@@ -76,6 +90,10 @@ def operands(
 ) -> tuple[list[Operand], CheckedMask]:
     """The same, within the measure's limits and ready for the device."""
     checked, mask = shapes(measure, given, mask)
+    return on_device(measure, checked, mask), mask
+
+
+def on_device(measure: Protocol, checked: Sequence[Operand], mask: CheckedMask) -> list[Operand]:
     for operand in checked:
         check_size(measure, operand.data, operand.inputs)
     ready = once_each(
@@ -84,7 +102,13 @@ def operands(
     return [
         o._replace(data=measure.data_kind.for_device(o.data, o.name, mask), inputs=inputs)
         for o, inputs in zip(checked, ready, strict=True)
-    ], mask
+    ]
+
+
+def sizes_of(x: Checked, inputs: Inputs) -> Sizes:
+    arrays = [a for a in (x, *members_of(inputs)) if hasattr(a, "dtype")]
+    itemsize = max(working_dtype(array).itemsize for array in arrays)
+    return Sizes(len(x), width(x), width(inputs), itemsize)
 
 
 def two_operands(x: Data, y: Data, inputs: Data, inputs_y: Data) -> list[Operand]:
@@ -106,6 +130,7 @@ def inputs_alone(measure: Protocol, inputs: Data, mask: Data) -> tuple[Inputs, C
     labels.check(mask, "mask")
     checked = confounder(measure, inputs, "inputs")
     mask = _shared_rows(measure, {"inputs": checked}, mask)
+    checked = _check_values(measure, checked, "inputs", mask)
     for member in () if isinstance(checked, PreparedInputs) else members_of(checked):
         check_size(measure, member, None)
     return _for_device(measure, checked, "inputs", mask), mask
@@ -205,10 +230,7 @@ def confounder(measure: Protocol, inputs: Data, name: str) -> Inputs:
             raise TypeError(f"{name} is prepared. Pass raw members, and prepare the Confounders.")
         if isinstance(member, Mapping):
             raise TypeError(f"{name} is a mapping, but there is only one layer. Pass its array.")
-        array = measure.data_kind.accept(member, name)
-        if is_concrete(array):
-            measure.data_kind.warn_about(array, name)
-        return array
+        return measure.data_kind.accept(member, name)
 
     return map_named(as_member, inputs, name)
 

@@ -1,23 +1,16 @@
 """The memory that a measure needs, from shapes alone. `max_bytes` and `memory` both read it."""
 
 import math
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import psutil
 from jax.extend.core import jaxprs_in_params
 
 from jdsim.core.arguments import check_fits, check_indexable
 from jdsim.linalg.routes import platform
 
-_UNITS = {"": 1, "b": 1} | {
-    f"{prefix}{suffix}": base**power
-    for power, prefix in enumerate("kmgt", 1)
-    for suffix, base in (("b", 1000), ("ib", 1024), ("", 1024))
-}
 # Beside its work, a dense measure holds its result and two matrices on their way to the device.
 _DENSE_HELD = 3
 # How many arrays as large as its largest a program is taken to hold at once.
@@ -86,17 +79,3 @@ def _sizes(jaxpr: Any) -> Iterator[int]:
         yield from (math.prod(array.shape) for array in stored)
         for inner in jaxprs_in_params(equation.params):
             yield from _sizes(inner)
-
-
-def parse_memory(memory: float | str | None, devices: list[jax.Device]) -> float:
-    """The budget of each device, in bytes."""
-    if memory is None:
-        statistics = devices[0].memory_stats() or {}
-        if limit := statistics.get("bytes_limit"):
-            return 0.9 * (limit - statistics.get("bytes_in_use", 0))
-        # CPU devices share the host's memory, also with the caller's arrays.
-        return psutil.virtual_memory().total / 2 / len(devices)
-    match = re.fullmatch(r"\s*(\d[\d.]*(?:e\+?\d+)?|inf)\s*([a-z]*)\s*", str(memory).lower())
-    if not match or match[2] not in _UNITS or not float(match[1]) > 0:
-        raise ValueError(f"memory={memory!r} is not a size. Pass bytes, or text such as '8GiB'.")
-    return min(float(match[1]) * _UNITS[match[2]], 2.0**62)

@@ -1,6 +1,5 @@
 """What a measure reads: features, Grams or distances. The kind says how to clean and take rows."""
 
-import warnings
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jdsim.core.arguments import Checked, CheckedMask, Data, as_rows
 from jdsim.core.conversion import for_device
+from jdsim.core.matrices import check_gram
 from jdsim.linalg.centering import double_center
 from jdsim.linalg.column_sums import ColumnSum, sum_gram, sum_squared_distances
 from jdsim.linalg.guards import above_noise
@@ -17,8 +17,6 @@ from jdsim.linalg.normalize import Flag, Mask, keep_pairs, keep_rows, zero_unles
 from jdsim.linalg.products import dot
 
 Indices = Int[Array | np.ndarray, " rows"]
-
-_INSPECTED_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -36,8 +34,9 @@ class Features:
         """What the user passed as an array of this kind, or an error."""
         return as_rows(value, name, square=self.is_square)
 
-    def warn_about(self, array: Checked, name: str) -> None:
-        """Warn if the values look like another kind of data."""
+    def check_values(self, array: Checked, name: str, mask: CheckedMask) -> Checked:
+        """Refuse a square matrix whose values are those of another kind, as `refuse_if` does."""
+        return array
 
     def for_device(self, array: Checked, name: str, mask: CheckedMask = None) -> Checked:
         return for_device(array, name, mask, ignores_offsets=self.ignores_offsets)
@@ -112,23 +111,5 @@ class Grams(Features):
 
     is_square = True
 
-    def warn_about(self, array: Checked, name: str) -> None:
-        block = leading_block(array)
-        size = np.abs(block).max()
-        if not np.isfinite(size):
-            return
-        if np.abs(block - block.T).max() > 1e-3 * size:
-            warnings.warn(
-                f"{name} is not symmetric, so its mean with its transpose is used.", stacklevel=2
-            )
-        elif size and block.min() >= -1e-6 * size and np.diagonal(block).max() <= 1e-6 * size:
-            warnings.warn(
-                f"{name} is zero on its diagonal, so it looks like distances, which score about -1 "
-                "against the Gram they stand for. Use RSA, or pass -0.5 times their squares.",
-                stacklevel=2,
-            )
-
-
-def leading_block(matrix: Checked) -> Float[np.ndarray, "m m"]:
-    """Enough of a square matrix to tell what it holds."""
-    return np.asarray(matrix[:_INSPECTED_ROWS, :_INSPECTED_ROWS], np.float64)
+    def check_values(self, array: Checked, name: str, mask: CheckedMask) -> Checked:
+        return check_gram(array, name, mask)

@@ -43,6 +43,13 @@ class Embeddings:
         return None
 
 
+class Judged(Embeddings):
+    """Those of an `embed` that says itself whether they have a score."""
+
+    def make(self, embed: Callable[[Rows], Embedded], x: Rows) -> Embedded:
+        return embed(x)
+
+
 class FiniteEmbeddings(Embeddings):
     """Those of an `embed` that stays finite on any layer, and whose result tells if it is empty."""
 

@@ -2,28 +2,28 @@
 
 import itertools
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jdsim.core.arguments import check_choice
+from jdsim.core.arguments import check_choice, check_positive
 from jdsim.core.prepared import Prepared
 from jdsim.core.protocol import Protocol
 from jdsim.core.steps import as_score, compare
 from jdsim.equations import alignment
-from jdsim.linalg import rounding
-from jdsim.linalg.guards import with_gradient_of
 from jdsim.linalg.inner_table import Order, inner_table
+from jdsim.linalg.routes import platform
 from jdsim.linalg.sharding import pass_round
 from jdsim.linalg.stacks import cell_table
 
-Precision = Literal["exact", "fast"]
+Precision = Literal["exact", "fast"] | float
 Table = Float[Array, "M N"]
+
+_NAMED_PRECISIONS = {"exact": 0.0, "fast": 1e-3}
 
 
 def table(
@@ -58,12 +58,14 @@ def table(
     defined = jnp.logical_and(*each_cell(lambda stack: stack.defined))
     is_mirrored = right is None and measure.symmetric and axis is None
     from_cosine = measure.traits.from_cosine
-    if defined.size == 1 and not (from_cosine and any(map(_is_rounded, left + others))):
+    if defined.size == 1:
         # One score needs no order, and this way its matrices may be sharded by rows.
         pair = jax.tree.map(lambda leaf: leaf[0], (left[0], others[0]))
         return compare(measure, *pair).reshape(1, 1)
     if from_cosine is None:
-        in_rows = measure.traits.scores_in_batches and wanted is None and not is_mirrored
+        # A batch cannot skip cells. An accelerator gains from it even so.
+        is_full = wanted is None and not is_mirrored
+        in_rows = measure.traits.scores_in_batches and (is_full or not platform().is_host)
         if wanted is not None:
             defined &= wanted | wanted.T if is_mirrored else wanted
         scores = _cell_by_cell(measure, left, others, defined, axis, is_mirrored, in_rows)
@@ -73,27 +75,6 @@ def table(
         scores = from_cosine(alignment(*norms, inner_table(a, b if right else None, axis, order)))
     scores = jnp.where(defined, scores, jnp.nan)
     return jnp.where(np.tri(len(scores), dtype=bool), scores.T, scores) if is_mirrored else scores
-
-
-def fast_table(measure: Protocol, left: list[Prepared], right: list[Prepared] | None) -> Table:
-    """`table` in bfloat16, if the platform gains by that and all values keep the bound.
-
-    This is for traced values. A sweep rounds each value once it is prepared.
-    """
-    exact, stacks = partial(table, measure, left, right), left + (right or [])
-    if not all(can_round(measure, stack) for stack in stacks):
-        return exact()
-
-    def on_accelerator() -> Table:
-        short, keeps_bound = zip(*map(rounded, jax.lax.stop_gradient(stacks)), strict=True)
-        sides = list(short[: len(left)]), right and list(short[len(left) :])
-        return jax.lax.cond(
-            jnp.concatenate(keeps_bound).all(),
-            lambda: with_gradient_of(table(measure, *sides), exact()),
-            exact,
-        )
-
-    return jax.lax.platform_dependent(cpu=exact, default=on_accelerator)
 
 
 def _cell_by_cell(
@@ -161,19 +142,19 @@ def layout(stack: Prepared) -> Hashable:
     return structure, *((leaf.shape[1:], leaf.dtype) for leaf in leaves)
 
 
-def check_precision(precision: object) -> None:
-    check_choice("precision", precision, get_args(Precision))
+def bound_of(precision: object) -> float:
+    """The most by which a score may be off at that precision."""
+    if isinstance(precision, str):
+        check_choice("precision", precision, _NAMED_PRECISIONS, ", or a number between 0 and 1")
+        return _NAMED_PRECISIONS[precision]
+    check_positive("precision", precision)
+    if not (bound := float(cast(float, precision))) < 1:
+        raise ValueError(f"precision is {precision}, but must lie between 0 and 1, as 0.01 does.")
+    return bound
 
 
-def can_round(measure: Protocol, value: Prepared) -> bool:
-    return measure.traits.from_cosine is not None and rounding.can_round(value.value)
-
-
-def rounded(stack: Prepared) -> tuple[Prepared, Bool[Array, " m"]]:
-    """The stack in bfloat16, and which of its values then keep the bound of `"fast"`."""
-    value, keeps_bound = jax.vmap(rounding.rounded)(stack.value)
-    return replace(stack, value=value), keeps_bound
-
-
-def _is_rounded(stack: Prepared) -> bool:
-    return any(map(rounding.is_rounded, jax.tree.leaves(stack.value.form)))
+def check_precision(precision: object) -> Precision:
+    """The precision by its name if it has one, so that 1e-3 and "fast" are the same."""
+    bound = bound_of(precision)
+    names = {own: name for name, own in _NAMED_PRECISIONS.items()}
+    return cast(Precision, names.get(bound, bound))

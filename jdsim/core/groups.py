@@ -1,6 +1,8 @@
 """Rows that belong together, such as the tokens of a sentence, and draws that keep them so."""
 
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +12,53 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from jdsim.core.arguments import as_array
-from jdsim.core.row_labels import RowLabels
+from jdsim.core.row_labels import RowLabels, indexes
 
 _MIN_GROUPS = 8
 # So many orders let a p-value fall well below 0.05.
 _MIN_ORDERS = 100
+_IF_INDEPENDENT = (
+    "Repeated row labels count as groups: if the rows are independent, pass groups=False."
+)
+
+
+class GroupedRows(np.ndarray):
+    """A layer that knows each row's group. Arithmetic and indexing keep the groups in step."""
+
+    groups: np.ndarray | None
+
+    def __array_finalize__(self, source: Any) -> None:
+        is_same = isinstance(source, GroupedRows) and source.shape[:1] == self.shape[:1]
+        self.groups = source.groups if is_same else None
+
+    def __array_wrap__(self, array: Any, context: Any = None, scalar: bool = False) -> Any:  # type: ignore[override]
+        # Without this, a sum over all entries would be an array and not a number.
+        return array[()] if scalar else super().__array_wrap__(array, context, scalar)
+
+    def __getitem__(self, key: Any) -> Any:
+        part = super().__getitem__(key)
+        if isinstance(part, GroupedRows) and self.groups is not None:
+            rows = key[0] if isinstance(key, tuple) and key else key
+            groups: Any = self.groups[rows] if np.ndim(rows) < 2 else None
+            part.groups = groups if np.shape(groups) == part.shape[:1] != () else None
+        return part
+
+
+def with_groups(array: Any, groups: Any) -> Any:
+    """A view of a layer that carries one label for each row, which the statistics then find."""
+    if groups is None:
+        return array
+    grouped = np.asarray(array).view(GroupedRows)
+    grouped.groups = np.asarray(groups)
+    return grouped
+
+
+def carried_groups(value: Any) -> Any:
+    """The groups that came with a layer: those of a capture, or row labels that repeat."""
+    if isinstance(value, GroupedRows):
+        return value.groups
+    index = next(iter(indexes(value)), None)
+    return None if index is None or index.is_unique else index.factorize(use_na_sentinel=False)[0]
 
 
 def group_numbers(labels: Any, n: int) -> Int[np.ndarray, " n"]:
@@ -63,6 +107,18 @@ class Groups:
             of_row, place, sizes, len(sizes) // 2 * largest if is_even else (n - largest + 1) // 2
         )
 
+    @classmethod
+    def agreed(cls, named: Mapping[str, Any], n: int, rows: RowLabels) -> "Groups | None":
+        """The groups of arrays that each came with labels, or None if none did."""
+        each = {name: cls.of(labels, n, rows) for name, labels in named.items()}
+        for (name, one), (other_name, other) in itertools.pairwise(each.items()):
+            if not np.array_equal(one.of_row, other.of_row):
+                raise ValueError(
+                    f"{name} and {other_name} put their rows into different groups. Pass groups=, "
+                    "with one label a row."
+                )
+        return next(iter(each.values()), None)
+
     @property
     def effective_count(self) -> float:
         """As many equal groups as would give a mean of the same variance (Kish)."""
@@ -73,7 +129,7 @@ class Groups:
             raise ValueError(
                 f"an interval needs about {_MIN_GROUPS} groups of like size, but these "
                 f"{len(self.sizes)} count as {self.effective_count:.1f}. Use more groups, or fewer "
-                "rows of the largest."
+                f"rows of the largest. {_IF_INDEPENDENT}"
             )
 
     def check_for_permutations(self) -> None:
@@ -81,7 +137,8 @@ class Groups:
         if (orders := math.prod(math.factorial(min(count, 9)) for count in counts)) < _MIN_ORDERS:
             raise ValueError(
                 f"only groups of equal size can change places, which gives these just {orders} "
-                "orders. Keep the same number of rows from each group, or pool each into one row."
+                "orders. Keep the same number of rows from each group, or pool each into one row. "
+                f"{_IF_INDEPENDENT}"
             )
 
     def half(self, key: PRNGKeyArray, second: Int[Array, ""] | int) -> Int[Array, " half"]:

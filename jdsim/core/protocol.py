@@ -59,15 +59,9 @@ def cost_option(default: Any) -> Any:
     return field(default=default, metadata={"cost": True})
 
 
-def later_option(default: Any) -> Any:
-    """A field added to a released measure. At its default it is no part of a store's keys."""
-    return field(default=default, metadata={"later": True})
-
-
 def scoring_options(measure: "Protocol") -> dict[str, Any]:
     """The options that decide a measure's scores."""
-    values = ((f, getattr(measure, f.name)) for f in fields(measure) if "cost" not in f.metadata)
-    return {f.name: value for f, value in values if "later" not in f.metadata or value != f.default}
+    return {f.name: getattr(measure, f.name) for f in fields(measure) if "cost" not in f.metadata}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -127,8 +121,9 @@ class Protocol:
 
     # The optional hooks. A deconfounded measure has the last two, and `embed` takes `confounder=`.
 
-    def warn_about(self, layer: Checked, name: str) -> None:
-        """Warn of a layer whose score would mislead. It is called only where values are known."""
+    def check_layer(self, layer: Checked, name: str, mask: Mask) -> Checked:
+        """The layer, unless its score would be wrong: see `data_checks.refuse_if`."""
+        return layer
 
     def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[Any, Flag]:
         """From cleaned rows, or `Confounders` of them, to what `embed` takes, if usable."""
@@ -172,12 +167,6 @@ class Protocol:
     def by_method(self, method: Method) -> Self:
         """The same measure on that route to its projection, if it has one."""
         return replace(self, method=method) if self.deconfounded else self  # type: ignore[call-arg]
-
-
-def written_in(kind: type) -> dict[str, Any]:
-    """A class's attributes, less those that its own `score` set back to their defaults."""
-    reset = _ATTRIBUTES_OF_SCORE if "score" in vars(kind) else ()
-    return {k: v for k, v in vars(kind).items() if not (k in reset and _is_default(kind, k))}
 
 
 def _is_default(kind: type, name: str) -> bool:

@@ -1,7 +1,8 @@
 """Rows are matched by position. Whatever carries row labels too is checked against the others."""
 
 import numbers
-import warnings
+import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from jdsim.core.confounders import map_named
 
 _ADVICE = (
     "Match the rows by label with jdsim.align, or --align on the command line. To match them by "
-    "position, pass plain arrays."
+    "position on purpose, as for translations, pass np.asarray(x), or for files labels=False or "
+    "--no-labels."
 )
+_FILE_TYPE = re.compile(r"\.(jpe?g|png|bmp|gif|tiff?|webp|wav|flac|mp3|mp4|txt)$", re.IGNORECASE)
 
 
 class CondensedRDMs(np.ndarray):
@@ -46,9 +49,11 @@ def indexes(value: Any) -> list:
 
 
 def as_text(index: Any) -> list[str]:
-    """Labels are compared as text, since a file holds 7 as "7"."""
-    labels = index.tolist()
-    return [str(int(a) if isinstance(a, float) and a.is_integer() else a) for a in labels]
+    """Labels in one spelling, as files vary: 7 as "7", "cat.jpg" as "cat", and accents composed."""
+    whole = (int(a) if isinstance(a, float) and a.is_integer() else a for a in index.tolist())
+    labels = [unicodedata.normalize("NFC", str(label)) for label in whole]
+    stems = [_FILE_TYPE.sub("", label) for label in labels]
+    return stems if len(set(stems)) == len(set(labels)) else labels
 
 
 def is_default(index: Any) -> bool:
@@ -80,40 +85,49 @@ class RowLabels:
         map_named(check_one, value, name)
 
     def _add(self, name: str, index: Any) -> None:
-        if any(index.equals(old) and is_default(index) >= is_default(old) for _, old in self._seen):
+        if any(index.equals(old) and _role(index) == _role(old) for _, old in self._seen):
             return
         for old_name, old in self._seen:
             _compare(old_name, old, name, index)
         self._seen.append((name, index))
 
 
+def _is_row_numbers(index: Any) -> bool:
+    """Whether it is pandas' default index, or what slicing or filtering leaves of that."""
+    return index.name is None and index.dtype.kind in "iu"
+
+
+def _role(index: Any) -> tuple[bool, bool]:
+    return is_default(index), _is_row_numbers(index)
+
+
+def _is_count(labels: list[str]) -> bool:
+    return any(labels == [str(start + i) for i in range(len(labels))] for start in (0, 1))
+
+
 def _compare(a_name: str, a_index: Any, b_name: str, b_index: Any) -> None:
     a, b = as_text(a_index), as_text(b_index)
-    if a == b:
-        return
     in_a, in_b = set(a), set(b)
-    if in_a == in_b and len(a) == len(b):
-        row = next(i for i in range(len(a)) if a[i] != b[i])
-        raise ValueError(
-            f"{a_name} and {b_name} have the same labels in different orders: row {row} is "
-            f"{a[row]!r} in the one and {b[row]!r} in the other. {_ADVICE}"
-        )
-    overlap, has_default = not in_a.isdisjoint(in_b), is_default(a_index) or is_default(b_index)
-    if overlap and in_a != in_b and not has_default:
+    has_default, are_disjoint = is_default(a_index) or is_default(b_index), in_a.isdisjoint(in_b)
+    # Unequal numbers of rows are refused later, in better words.
+    if a == b or (len(a) != len(b) and (has_default or are_disjoint or in_a == in_b)):
+        return
+    # A mere count says nothing against ids. Against other row numbers, it shows two slices.
+    only_counts = has_default or (are_disjoint and (_is_count(a) or _is_count(b)))
+    if in_a != in_b and only_counts and not all(map(_is_row_numbers, (a_index, b_index))):
+        return
+    if in_a != in_b and not are_disjoint:
         differences = [_only(a_name, a, in_b), _only(b_name, b, in_a)]
         raise ValueError(
             f"the labels of {a_name} and {b_name} only partly agree: "
             f"{', and '.join(filter(None, differences))}. {_ADVICE}"
         )
-    # These may be right, as for a sentence and its translation. Unequal lengths are refused later.
-    if len(a) == len(b) and (overlap or not has_default):
-        row = next(i for i in range(len(a)) if a[i] != b[i])
-        warnings.warn(
-            f"{a_name} and {b_name} have different labels, and their rows are matched by position: "
-            f"row {row} is {a[row]!r} in the one and {b[row]!r} in the other. If that is right, "
-            "pass plain arrays.",
-            stacklevel=2,
-        )
+    row = next(i for i in range(len(a)) if a[i] != b[i])
+    fault = "different labels" if are_disjoint else "the same labels in different orders"
+    raise ValueError(
+        f"{a_name} and {b_name} have {fault}: row {row} is {a[row]!r} in the one and {b[row]!r} in "
+        f"the other. {_ADVICE}"
+    )
 
 
 def _only(name: str, labels: Sequence[str], others: set[str]) -> str:

@@ -1,7 +1,5 @@
 """The compiled steps that every entry point is made of. Their arguments are already checked."""
 
-from collections.abc import Callable
-from functools import partial, wraps
 from typing import Any
 
 import jax
@@ -14,7 +12,7 @@ from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
 from jdsim.core.protocol import Protocol
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.normalize import Flag, Mask
-from jdsim.linalg.sharding import on_automatic_axes
+from jdsim.linalg.sharding import compiled
 from jdsim.linalg.stacks import BATCH_ELEMENTS, map_stack
 
 # In JAX 0.10 the older CPU code generator compiles jdsim's programs in half the time, and they run
@@ -23,15 +21,8 @@ QUICK_COMPILER = (
     {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
 )
 
-
-def step(function: Callable) -> Any:
-    """`jit` for a function whose first argument, such as the measure, is static."""
-
-    @wraps(function)
-    def sharded(measure: Protocol, *args: Any) -> Any:
-        return on_automatic_axes(partial(function, measure), *args)
-
-    return jax.jit(sharded, static_argnums=0)
+# `jit` for a function whose first argument, such as the measure, is static.
+step = compiled(0)
 
 
 def clean(measure: Protocol, x: Checked | ColumnSum, mask: Mask) -> tuple[Rows, Flag]:
@@ -82,13 +73,28 @@ def prepare(measure: Protocol, x: Checked, inputs: Inputs, mask: Mask) -> Prepar
 
 @step
 def prepare_stack(
-    measure: Protocol, arrays: list[Checked], inputs: PreparedInputs | None, mask: Mask
+    measure: Protocol,
+    arrays: list[Checked],
+    inputs: PreparedInputs | list[PreparedInputs] | None,
+    mask: Mask,
 ) -> Prepared:
-    """Representations of one shape, prepared by one compilation and stacked."""
+    """Representations of one shape, prepared by one compilation and stacked.
+
+    `inputs` is one confounder for all, or a list with one of the same shape for each.
+    """
+    shared, own = (inputs[0], stacked(inputs)) if isinstance(inputs, list) else (inputs, None)
     n, p = len(arrays[0]), width(arrays[0])
-    is_batched = measure.estimate_cost(n, p, width(inputs)).gains_from_batching(n)
+    is_batched = measure.estimate_cost(n, p, width(shared)).gains_from_batching(n)
     elements = n * max(n, p) if is_batched else BATCH_ELEMENTS
-    return map_stack(lambda x: prepare(measure, x, inputs, mask), jnp.stack(arrays), elements)
+    return map_stack(
+        lambda one: prepare(measure, one[0], one[1] or shared, mask),
+        (stacked(arrays), own),
+        elements,
+    )
+
+
+def stacked(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
 
 @step

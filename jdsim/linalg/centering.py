@@ -32,7 +32,7 @@ def u_center(form: Form, mask: Mask = None) -> Form:
     n = jnp.maximum(count_rows(form.matrix, mask), 3)
     off_diagonal = ~jnp.eye(len(form.matrix), dtype=bool)
     k = jnp.where(off_diagonal, form.matrix, 0)
-    effect = _row_effects(k.sum(1), n)
+    effect = row_effects(k.sum(1), n)
     return Dense(keep_pairs(jnp.where(off_diagonal, k - (effect[:, None] + effect), 0), mask))
 
 
@@ -66,11 +66,11 @@ def _u_centered_factor(centered: Float[Array, "n p"], mask: Mask) -> Factor:
 def u_centered_rows(form: Factor, rows: Int[np.ndarray, " m"]) -> Float[Array, "m n"]:
     """Some rows of the U-centred matrix of a factor whose columns are centred."""
     n = len(form.left)
-    effect = _row_effects(-jnp.sum(form.left**2, axis=1), n)
+    effect = row_effects(-jnp.sum(form.left**2, axis=1), n)
     entries = matmul(form.left[rows], form.left.T) - (effect[rows, None] + effect)
     return jnp.where(rows[:, None] == jnp.arange(n), 0, entries)
 
 
-def _row_effects(sums: Float[Array, " n"], n: Float[Array, ""] | int) -> Float[Array, " n"]:
+def row_effects(sums: Float[Array, " n"], n: Float[Array, ""] | int) -> Float[Array, " n"]:
     """What U-centring takes from each row, given the row sums without the diagonal."""
     return (sums - sums.sum() / (2 * (n - 1))) / (n - 2)

@@ -33,6 +33,13 @@ class ColumnSum:
     def shape(self) -> tuple[int, ...]:
         return self.matrix.shape
 
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.matrix.dtype
+
+    def __len__(self) -> int:
+        return len(self.matrix)
+
 
 Rows = Float[Array, "n p"] | ColumnSum
 

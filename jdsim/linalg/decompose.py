@@ -78,11 +78,16 @@ def qr(a: Float[Array, "n k"]) -> tuple[Reflections, Float[Array, "k k"]]:
     return Reflections(rows, coupling), jnp.tril(packed[:, :k]).T
 
 
-def ridged_root(moments: Float[Array, "p p"]) -> Float[Array, "p p"]:
-    """An invertible lower-triangular L with LLᵀ = moments up to rounding, whatever their rank."""
+def ridged_root(
+    moments: Float[Array, "p p"], scale: Float[Array, ""] | float = 0.0
+) -> Float[Array, "p p"]:
+    """An invertible lower-triangular L with LLᵀ = moments up to rounding, whatever their rank.
+
+    Each entry is taken to be rounded at its own size, or at `scale` if that is larger.
+    """
     diagonal = jnp.diagonal(moments)
     # Data is scaled near 1, so this floor is far below what rounding leaves of any live column.
-    ridge = jnp.diag(jnp.maximum(diagonal, eps(moments) ** 2))
+    ridge = jnp.diag(jnp.maximum(jnp.maximum(diagonal, scale), eps(moments) ** 2))
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
         size = state[0]

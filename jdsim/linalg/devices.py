@@ -7,9 +7,13 @@ from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
+from jax.experimental import multihost_utils
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_gathers = 0
 
 
 def current_device() -> jax.Device:
@@ -38,6 +42,38 @@ def cuda_device(tensor: Any) -> jax.Device | None:
     return next((gpu for gpu in gpus if gpu.local_hardware_id == tensor.device.index), None)
 
 
+def spans_hosts(tree: Any) -> bool:
+    """Whether some array in it has parts on the devices of another process."""
+    arrays = (leaf for part in _arrays(tree) for leaf in jax.tree.leaves(part))
+    concrete = (array for array in arrays if not isinstance(array, jax.core.Tracer))
+    return any(isinstance(a, jax.Array) and not a.is_fully_addressable for a in concrete)
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """The whole array on this host. If it spans hosts, all of them must make this call."""
+    global _gathers
+    if not spans_hosts(array):
+        return np.asarray(array)
+    _gathers += 1
+    with jax.set_mesh(None):
+        return multihost_utils.process_allgather(array, tiled=True)
+
+
+def off_mesh(tree: T) -> T:
+    """Arrays that lie on several devices as NumPy arrays, for work that places them itself."""
+
+    def moved(leaf: Any) -> Any:
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        return to_numpy(leaf) if is_concrete and len(leaf.sharding.device_set) > 1 else leaf
+
+    return jax.tree.map(moved, tree)
+
+
+def gathers() -> int:
+    """How often `to_numpy` has needed other hosts. It tells whether a user's function does."""
+    return _gathers
+
+
 def using(device: jax.Device) -> contextlib.AbstractContextManager:
     # Naming even the current device would make JAX compile every program again.
     return contextlib.nullcontext() if device == current_device() else jax.default_device(device)
@@ -52,6 +88,25 @@ def on_own_device(function: Callable[P, T]) -> Callable[P, T]:
             return function(*args, **options)
 
     return placed
+
+
+def on_one_blas_thread(work: Callable[[], T]) -> T:
+    """`work()`, for a program that mixes small LAPACK calls with products.
+
+    After each call OpenBLAS's threads spin, which on a CPU halves the speed of XLA's products.
+    """
+    if current_device().platform != "cpu":
+        return work()
+    with _blas_libraries().limit(limits=1, user_api="blas"):
+        return jax.block_until_ready(work())
+
+
+@functools.cache
+def _blas_libraries() -> Any:
+    import scipy.linalg  # noqa: F401  (JAX calls its LAPACK, which must be loaded to be found)
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController()
 
 
 def _arrays(value: Any) -> Iterable[Any]:

@@ -1,12 +1,13 @@
 """Arithmetic and control flow that stay finite, accurate and cheap on hard input."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, UInt
 
 T = TypeVar("T")
 
@@ -82,8 +83,20 @@ def _refuse_gradient_jvp(message: str, primals: tuple[Array], tangents: tuple[Ar
     raise TypeError(message)
 
 
+def is_traced(tree: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def redo_if(needed: Bool[Array, ""], redo: Callable[[T], T], result: T) -> T:
     """`redo(result)` if needed. Under `vmap` a `cond` would always pay for it; a loop does not."""
     return jax.lax.while_loop(
         lambda state: state[0], lambda state: (state[0] & False, redo(state[1])), (needed, result)
     )[1]
+
+
+def scrambled(shape: tuple[int, ...]) -> UInt[Array, "..."]:
+    """32 bits for each position, which look random and are the same in every call."""
+    mixed = jnp.arange(1, math.prod(shape) + 1, dtype=jnp.uint32).reshape(shape)
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
+    return mixed ^ (mixed >> 16)

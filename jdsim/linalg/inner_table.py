@@ -19,10 +19,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jdsim.linalg.forms import Dense, Factor, Form, diagonal, off_diagonal_inner
 from jdsim.linalg.guards import Sum, with_gradient_of
 from jdsim.linalg.products import outer, row_products
-from jdsim.linalg.rounding import numbers
 from jdsim.linalg.routes import platform
-from jdsim.linalg.sharding import pass_round
-from jdsim.linalg.stacks import cell_table
+from jdsim.linalg.sharding import deal_columns, pass_round
+from jdsim.linalg.stacks import cell_table, window
 
 Order = Literal["pairs", "tiles"]
 Table = Float[Array, "M N"]
@@ -31,6 +30,8 @@ Table = Float[Array, "M N"]
 _TILE_ROWS = 340
 # Dense matrices alone are cut into runs of rows with about this many entries, quick to copy.
 _RUN_ENTRIES = 2**13
+# An accelerator multiplies many such runs at once, so that all take this many steps.
+_BATCHED_STEPS = 8
 # The share of a symmetric product that `outer` computes.
 _MIRRORED_SHARE = 5 / 8
 
@@ -54,8 +55,18 @@ def inner_table(
 
 
 def cheaper_order(left: list[Form], right: list[Form] | None, devices: int = 1) -> Order:
-    costs = multiply_adds(left, right, devices)
-    return "pairs" if costs["pairs"] <= platform().tile_slowdown * costs["tiles"] else "tiles"
+    costs, rates = multiply_adds(left, right, devices), platform()
+    costs["tiles"] *= rates.tile_slowdown
+    sent = numbers_sent(left, right, devices)
+    return min(costs, key=lambda order: costs[order] + rates.products_per_send * sent[order])
+
+
+def numbers_sent(left: list[Form], right: list[Form] | None, devices: int) -> dict[Order, float]:
+    """What each order sends from one device: factors round a ring, or each tile dealt out once."""
+    stacks = left + (right or [])
+    n, size, corners = _tiling(stacks)
+    by_tiles = len(corners) * size**2 * _count(stacks) * (devices - 1) / devices
+    return {"pairs": n * _width(right or left) * devices * (devices > 1), "tiles": by_tiles}
 
 
 def multiply_adds(
@@ -82,8 +93,7 @@ def _entries(stack: Form) -> Float[Array, "m rows columns"]:
 
 
 def _take(stack: Array, start: Int[Array, ""], size: int) -> Float[Array, "m size ..."]:
-    part = jax.lax.dynamic_slice_in_dim(stack, start, size, 1, allow_negative_indices=False)
-    return numbers(part)
+    return jax.lax.dynamic_slice_in_dim(stack, start, size, 1, allow_negative_indices=False)
 
 
 def _count(stacks: list[Form]) -> int:
@@ -111,24 +121,42 @@ def _sum_of_products(
     left: list[Form],
     right: list[Form] | None,
     axis: str | None,
+    multiply: Callable[[Array, Array], Table] = row_products,
 ) -> Table:
-    """At each place, cut a piece from every matrix, and multiply those of the two sides."""
+    """At each place, cut a piece from every matrix, and multiply those of the two sides.
+
+    Each device along `axis` sums its share of the entries for all cells. The sums meet at the end.
+    """
+
+    def pieces(side: list[Form], place: Array) -> Float[Array, "layers entries"]:
+        return deal_columns(jnp.concatenate([cut(stack, place) for stack in side]), axis)
 
     # A gradient cuts each piece again, as keeping them all would take every n×n matrix.
     @jax.checkpoint
     def at(place: Array) -> Table:
-        a = jnp.concatenate([cut(stack, place) for stack in left])
-        b = a if right is None else jnp.concatenate([cut(stack, place) for stack in right])
-        return pass_round(lambda b, _: row_products(a, b), b, axis)
+        a = pieces(left, place)
+        return multiply(a, a if right is None else pieces(right, place))
 
     def add(total: Sum, step: tuple[Array, Array]) -> tuple[Sum, None]:
         return total.plus(step[1] * at(step[0])), None
 
     # Under `shard_map`, zeros made from the data are known to differ between devices as it does.
-    sample = sum((numbers(_entries(s)[0, 0, 0]) for s in left + (right or [])), start=np.float32(0))
-    shape = _count(left), _count(right or left) * _device_count(axis)
+    sample = sum((_entries(s)[0, 0, 0] for s in left + (right or [])), start=np.float32(0))
+    shape = [_count(side) * _device_count(axis) for side in (left, right or left)]
     steps = jnp.asarray(places), jnp.asarray(weights, jnp.float32)
-    return jax.lax.scan(add, Sum.of(jnp.zeros_like(sample, shape=shape)), steps)[0].total()
+    table = jax.lax.scan(add, Sum.of(jnp.zeros_like(sample, shape=shape)), steps)[0].total()
+    return table if axis is None else jax.lax.psum_scatter(table, axis, tiled=True)
+
+
+def _in_short_runs(a: Float[Array, "M entries"], b: Float[Array, "N entries"]) -> Table:
+    """One batched product, since a single long float32 sum would drift."""
+
+    def runs(x: Float[Array, "m entries"]) -> Float[Array, "runs m run"]:
+        size = min(x.shape[1], _RUN_ENTRIES)
+        padded = jnp.pad(x, ((0, 0), (0, -x.shape[1] % size)))
+        return padded.reshape(len(x), -1, size).swapaxes(0, 1)
+
+    return row_products(runs(a), runs(b)).sum(0)
 
 
 def _of_dense(left: list[Form], right: list[Form] | None, axis: str | None) -> Table:
@@ -136,21 +164,41 @@ def _of_dense(left: list[Form], right: list[Form] | None, axis: str | None) -> T
 
     def runs(start: int, stop: int, height: int, a: list[Form], b: list[Form] | None) -> Table:
         def cut(stack: Form, top: Int[Array, ""]) -> Float[Array, "m entries"]:
-            return _take(_entries(stack), top, height).reshape(_count([stack]), -1)
+            run = _take(_entries(stack), top, height)
+            if rows == columns:
+                run = _off_diagonal(run, top + jnp.arange(height), jnp.arange(columns))
+            return run.reshape(len(run), -1)
 
         tops = np.arange(start, stop, height)
-        return _sum_of_products(cut, tops, np.ones(len(tops)), a, b, axis)
+        return _sum_of_products(cut, tops, np.ones(len(tops)), a, b, axis, multiply)
 
     _, rows, columns = _entries(left[0]).shape
-    height, (a, b) = (
-        min(rows, math.ceil(_RUN_ENTRIES / columns)),
-        jax.lax.stop_gradient((left, right)),
-    )
+    height, multiply = min(rows, math.ceil(_RUN_ENTRIES / columns)), row_products
+    if not platform().is_host:
+        height, multiply = max(height, rows // _BATCHED_STEPS), _in_short_runs
+    a, b = jax.lax.stop_gradient((left, right))
     whole = rows - rows % height
     table = runs(0, whole, height, a, b)
     table += runs(whole, rows, rows - whole, a, b) if whole < rows else 0
     # One run of all rows would drift, but its gradient is a single product.
-    return with_gradient_of(table, runs(0, rows, rows, left, right))
+    table = with_gradient_of(table, runs(0, rows, rows, left, right))
+    return table + _of_diagonals(left, right, axis) if rows == columns else table
+
+
+def _off_diagonal(
+    piece: Float[Array, "m i j"], rows: Int[Array, " i"], columns: Int[Array, " j"]
+) -> Float[Array, "m i j"]:
+    """Diagonals are summed apart: after a huge row's entry, a sum would round the others away."""
+    return jnp.where(rows[:, None] == columns, 0, piece)
+
+
+def _of_diagonals(left: list[Form], right: list[Form] | None, axis: str | None) -> Table:
+    def of_stack(stack: Form) -> Float[Array, "m n"]:
+        entries = jax.vmap(diagonal)(stack)
+        return entries if getattr(stack, "removed", None) is None else jnp.zeros_like(entries)
+
+    a, b = (jnp.concatenate(list(map(of_stack, side))) for side in (left, right or left))
+    return pass_round(lambda b, _: row_products(a, b), b, axis)
 
 
 def _tiling(stacks: list[Form]) -> tuple[int, int, Int[np.ndarray, "tiles 2"]]:
@@ -170,32 +218,23 @@ def _by_tiles(left: list[Form], right: list[Form] | None, axis: str | None) -> T
         return jnp.where(new, x, 0) if n % size else x
 
     def cut(stack: Form, corner: Int[Array, " 2"]) -> Float[Array, "m entries"]:
-        (top, rows, new_rows), (start, columns, new_columns) = (_span(c, size, n) for c in corner)
+        (top, rows, new_rows), (start, columns, new_columns) = (window(c, size, n) for c in corner)
         if isinstance(stack, Dense):
             shape = len(stack.matrix), size, size
-            tile = numbers(jax.lax.dynamic_slice(stack.matrix, (0 * top, top, start), shape))
-            return only(new_rows[:, None] & new_columns, tile).reshape(len(tile), -1)
-        down, across = stack.columns
-        tile = row_products(
-            only(new_rows[:, None], _take(down, top, size)),
-            only(new_columns[:, None], _take(across, start, size)),
-        )
-        if stack.removed is not None:
-            tile = jnp.where(rows[:, None] == columns, 0, tile)
-        return tile.reshape(len(tile), -1)
+            tile = jax.lax.dynamic_slice(stack.matrix, (0 * top, top, start), shape)
+            tile = only(new_rows[:, None] & new_columns, tile)
+        else:
+            down, across = stack.columns
+            tile = row_products(
+                only(new_rows[:, None], _take(down, top, size)),
+                only(new_columns[:, None], _take(across, start, size)),
+            )
+        return _off_diagonal(tile, rows, columns).reshape(len(tile), -1)
 
     # A tile above the diagonal stands for its mirror image too.
     weights = np.where(corners[:, 0] < corners[:, 1], 2, 1)
-    return _sum_of_products(cut, corners, weights, left, right, axis)
-
-
-def _span(
-    start: Int[Array, ""], size: int, length: int
-) -> tuple[Int[Array, ""], Int[Array, " size"], Bool[Array, " size"]]:
-    """The last tile moves back to fit. Returns its start, its indices, and which are its own."""
-    moved = jnp.minimum(start, length - size)
-    indices = moved + jnp.arange(size, dtype=start.dtype)
-    return moved, indices, indices >= start
+    table = _sum_of_products(cut, corners, weights, left, right, axis)
+    return table + _of_diagonals(left, right, axis)
 
 
 @jax.tree_util.register_static
@@ -225,7 +264,7 @@ class _Columns(NamedTuple):
     @classmethod
     def of(cls, stacks: list[Factor]) -> "_Columns":
         def beside(parts: list[Array]) -> Float[Array, "n P"]:
-            return jnp.hstack([numbers(x).swapaxes(0, 1).reshape(x.shape[1], -1) for x in parts])
+            return jnp.hstack([x.swapaxes(0, 1).reshape(x.shape[1], -1) for x in parts])
 
         columns = cls(
             beside([s.left for s in stacks]),
@@ -242,7 +281,7 @@ class _Columns(NamedTuple):
         """One layer's factor, filled up with zeros to the largest width."""
         widths = self.widths.each
         start, width = (jnp.asarray(a)[index] for a in (widths.cumsum() - widths, widths))
-        moved, places, is_own = _span(start, int(widths.max()), self.left.shape[1])
+        moved, places, is_own = window(start, int(widths.max()), self.left.shape[1])
 
         def take(columns: Float[Array, "n P"]) -> Float[Array, "n widest"]:
             taken = _take(columns, moved, len(places))
@@ -261,7 +300,7 @@ def _of_columns(a: _Columns, b: _Columns) -> Table:
     def of_part(left: Float[Array, "n P"], right: Float[Array, "n P"] | None) -> Array:
         if right is not None and b.right is not None:
             terms = row_products(right.T, b.left.T) * row_products(left.T, b.right.T)
-        elif left is b.left and left.dtype != jnp.bfloat16:
+        elif left is b.left:
             terms = outer(left.T) ** 2
         else:
             terms = row_products(left.T, b.left.T) ** 2

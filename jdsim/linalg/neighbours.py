@@ -54,7 +54,7 @@ def _search(unit: Float[Array, "n p"], k: int, mask: Mask) -> tuple[Neighbours, 
         """An entry v of a row of `nearness` is rounded as a number of `size` - v would be."""
         nearness = jnp.where(rows[:, None] == jnp.arange(n), -jnp.inf, nearness - hidden)
         # Without the barrier XLA merges the slices below into a full sort.
-        values, _ = jax.lax.optimization_barrier(jax.lax.top_k(nearness, looked_at))
+        values = jax.lax.optimization_barrier(jax.lax.top_k(nearness, looked_at)[0])
         kth = values[:, k - 1]
         margin = rounding * (size - kth)
         # Once the ties with the k-th are exact, `top_k` takes the earliest of them.

@@ -56,9 +56,13 @@ def rescale(x: Float[Array, "n p"], axis: int | None = None) -> Float[Array, "n 
 
 
 def spread(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, ""]:
-    """Half the range of the widest column."""
-    x = _fill_masked(jax.lax.stop_gradient(x), mask)
-    return jnp.max(x.max(0) / 2 - x.min(0) / 2)
+    """Half the largest distance of an entry from its column's anchor. It is 0 for constant data."""
+    return jnp.abs(_from_anchor(jax.lax.stop_gradient(x), mask)).max()
+
+
+def _from_anchor(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
+    # Halves cannot overflow.
+    return keep_rows(x / 2 - anchor_row(x, mask) / 2, mask)
 
 
 def center(
@@ -68,8 +72,7 @@ def center(
 
     Masked rows become zero, and all rows do if it was not.
     """
-    # Halves cannot overflow.
-    shifted = keep_rows(x / 2 - anchor_row(x, mask) / 2, mask) * scale
+    shifted = _from_anchor(x, mask) * scale
     mean = shifted.sum(0) / jnp.maximum(count_rows(x, mask), 1)
     finite = jnp.isfinite(mean).all()
     return keep_rows(jnp.where(finite, shifted - mean, 0), mask), finite
@@ -84,22 +87,22 @@ def unit_centered(
 
 
 def anchor_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:
-    """A row to subtract before the exact mean is taken. It carries no gradient.
+    """A row to subtract before the exact mean is taken. It needs no pass, and has no gradient.
 
-    An entry of the first row is exact for a large offset and for a constant column. But it may be
-    an outlier, which would round away the other rows, so far from the mean it gives way to that.
+    Each column's median of three rows is an entry, so it takes off a large offset or a constant
+    exactly. And it is never a lone outlier, which would round away the other rows.
     """
-    first, count = first_row(x, mask), jnp.maximum(count_rows(x, mask), 1)
-    mean = jnp.sum(keep_rows(jax.lax.stop_gradient(x), mask) / count, axis=0)
-    return jnp.where(jnp.abs(mean / 2 - first / 2) <= jnp.abs(first) / 16, first, mean)
-
-
-def first_row(x: Float[Array, "n p"], mask: Mask) -> Float[Array, " p"]:
-    return jax.lax.stop_gradient(x[0 if mask is None else mask.argmax()])
+    if mask is None:
+        a, b, c = x[0], x[len(x) // 2], x[-1]
+    else:
+        count = mask.cumsum()
+        a, b, c = (x[jnp.argmax(count >= place)] for place in (1, count[-1] // 2 + 1, count[-1]))
+    median = jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+    return jax.lax.stop_gradient(median)
 
 
 def _fill_masked(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
-    return x if mask is None else jnp.where(mask[:, None], x, first_row(x, mask))
+    return x if mask is None else jnp.where(mask[:, None], x, x[mask.argmax()])
 
 
 def shift_to_middle(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, "n p"]:

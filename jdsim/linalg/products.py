@@ -1,7 +1,6 @@
 """Every matrix product in jdsim, so that each one states its precision."""
 
 import itertools
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +20,9 @@ def matmul(a: Float[Array, "i j"], b: Float[Array, "j k"]) -> Float[Array, "i k"
 
 
 def row_products(a: Float[Array, "*m i k"], b: Float[Array, "*m j k"]) -> Float[Array, "*m i j"]:
-    """`a @ b.T`. Two bfloat16 arrays take an accelerator's quick product, summed in float32."""
-    product = partial(jnp.einsum, "...ik,...jk->...ij")
-
-    def exact(a: Array, b: Array) -> Array:
-        dtype = jnp.result_type(a, b, jnp.float32)
-        return product(a.astype(dtype), b.astype(dtype), precision=PRECISION)
-
-    if not a.dtype == b.dtype == jnp.bfloat16:
-        return exact(a, b)
-    quick = partial(product, precision="default", preferred_element_type=jnp.float32)
-    return jax.lax.platform_dependent(a, b, cpu=exact, default=quick)
+    """`a @ b.T`, in float32 at least."""
+    dtype = jnp.result_type(a, b, jnp.float32)
+    return jnp.einsum("...ik,...jk->...ij", a.astype(dtype), b.astype(dtype), precision=PRECISION)
 
 
 def dot(a: Float[Array, "i j"], b: Float[Array, "i j"]) -> Float[Array, ""]:

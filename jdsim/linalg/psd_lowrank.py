@@ -3,12 +3,14 @@
 In an orthonormal basis of Z, extended by what X adds to it, A is a small matrix WWᵀ - αM.
 """
 
+from functools import partial
 from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jdsim.linalg import psd_polynomial
 from jdsim.linalg.decompose import Reflections, eigh, qr, ridged_root, solve_triangular
 from jdsim.linalg.eigenpairs import (
     Eigenpairs,
@@ -18,6 +20,7 @@ from jdsim.linalg.eigenpairs import (
 )
 from jdsim.linalg.forms import Dense, Diagonal, Factor, Form, densify, inner
 from jdsim.linalg.guards import divide_or_zero, sqrt_or_zero
+from jdsim.linalg.leading import orthonormal
 from jdsim.linalg.products import matmul, outer
 from jdsim.linalg.routes import Solver
 
@@ -25,24 +28,27 @@ from jdsim.linalg.routes import Solver
 class InputBasis(NamedTuple):
     """ZZᵀ is `moments` in the first k columns of `q`, and diagonal in those times `rotation`.
 
-    Wide inputs have no `q` or `moments`, and `rotation` holds their eigenvectors. Under `jit`, the
-    parts that no layer needs are never computed.
+    Wide inputs have no `q`, and either their eigenvectors or their whole Gram as `moments`. Under
+    `jit`, the parts that no layer needs are never computed.
     """
 
-    spectrum: Float[Array, " k"]
-    rotation: Float[Array, "k k"]
+    spectrum: Float[Array, " k"] | None
+    rotation: Float[Array, "k k"] | None
     q: Reflections | None
     moments: Float[Array, "k k"] | None
 
 
-def input_basis(k0: Form) -> InputBasis:
+def input_basis(k0: Form, solver: Solver | None) -> InputBasis:
     k0 = jax.lax.stop_gradient(k0)
     q = moments = None
     if isinstance(k0, Factor):
         # Pixels are too ill-conditioned for a basis built from ZᵀZ to be orthonormal.
         q, r = qr(k0.left)
         moments = outer(r)
-    spectrum, rotation = eigh(densify(k0) if moments is None else moments)
+    gram = densify(k0) if moments is None else moments
+    if solver == "polynomial":
+        return InputBasis(None, None, q, gram)
+    spectrum, rotation = eigh(gram)
     return InputBasis(jnp.maximum(spectrum, 0), rotation, q, moments)
 
 
@@ -97,7 +103,7 @@ def _express(
 
 
 class Small(NamedTuple):
-    """XXᵀ and ZZᵀ in a frame: dense for one eigh, or a factor and a diagonal for the iteration."""
+    """XXᵀ and ZZᵀ in a frame: each in the form that the solver takes."""
 
     frame: _Frame
     k: Form
@@ -106,23 +112,47 @@ class Small(NamedTuple):
 
 def in_basis(k: Factor, basis: InputBasis, solver: Solver) -> Small:
     """Both matrices in a frame of m = p + p₀ columns, or n on wide inputs. It has no gradient."""
-    x, size = jax.lax.stop_gradient(k.left), len(basis.spectrum)
-    added = 0, x.shape[1] if size < len(x) else 0
-    if solver == "iteration":
+    x = jax.lax.stop_gradient(k.left)
+    added = 0, 0 if basis.q is None else x.shape[1]
+    if solver == "iteration" and basis.spectrum is not None:
         frame, w = _express(x, basis.q, basis.rotation)
         return Small(frame, Factor(w), Diagonal(jnp.pad(basis.spectrum, added)))
     frame, w = _express(x, basis.q, basis.rotation if basis.q is None else None)
-    input_gram = jnp.diag(basis.spectrum) if basis.moments is None else basis.moments
-    return Small(frame, Dense(outer(w)), Dense(jnp.pad(input_gram, added)))
+    input_gram = jnp.diag(cast(Array, basis.spectrum)) if basis.moments is None else basis.moments
+    gram = Factor(w) if solver == "polynomial" else Dense(outer(w))
+    return Small(frame, gram, Dense(jnp.pad(input_gram, added)))
 
 
-@jax.custom_vjp
-def positive_part(k: Factor, alpha: Float[Array, ""], k0: Form, small: Small) -> Factor:
-    """B with BBᵀ = A⁺. It is unique only up to rotation, so only BBᵀ has a gradient."""
-    return _forward(k, alpha, k0, small)[0]
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def positive_part(
+    solver: Solver, k: Factor, alpha: Float[Array, ""], k0: Form, small: Small
+) -> Factor:
+    """B with BBᵀ = A⁺. It is unique only up to rotation, so only BBᵀ has a gradient.
+
+    Its columns are principal axes, unless the solver is the polynomial.
+    """
+    if solver != "polynomial":
+        return _forward(solver, k, alpha, k0, small)[0]
+    w, removed = cast(Factor, small.k).left, alpha * cast(Dense, small.k0).matrix
+    return Factor(small.frame.lift(_root_by_products(w, removed)))
 
 
-def _forward(k: Factor, alpha: Float[Array, ""], k0: Form, small: Small) -> tuple[Factor, tuple]:
+def _root_by_products(w: Float[Array, "m p"], removed: Float[Array, "m m"]) -> Float[Array, "m p"]:
+    """A factor of the PSD part of WWᵀ - `removed`, with no eigh.
+
+    Every positive eigenvector has a part along W, so the PSD part times W spans them all. A second
+    product sharpens the weak ones.
+    """
+    positive = psd_polynomial.project(outer(w) - removed)
+    span = jax.lax.fori_loop(0, 2, lambda _, span: orthonormal(matmul(positive, span)), w)
+    within = matmul(span.T, matmul(positive, span))
+    return matmul(span, ridged_root(within, jnp.diagonal(within).max()))
+
+
+def _forward(
+    _: Solver, k: Factor, alpha: Float[Array, ""], k0: Form, small: Small
+) -> tuple[Factor, tuple]:
+    """The gradient needs eigenpairs, whatever the solver."""
     if isinstance(small.k0, Diagonal):
         pairs = top_eigenpairs(cast(Factor, small.k).left, alpha * small.k0.entries)
     else:
@@ -132,7 +162,7 @@ def _forward(k: Factor, alpha: Float[Array, ""], k0: Form, small: Small) -> tupl
     return Factor(factor), (k, alpha, k0, small, pairs, factor)
 
 
-def _backward(saved: tuple, of_factor: Factor) -> tuple[Factor, Array, Form, None]:
+def _backward(_: Solver, saved: tuple, of_factor: Factor) -> tuple[Factor, Array, Form, None]:
     """Ā = V(VᵀGV)Vᵀ + VYᵀ + YVᵀ with yᵢ = λᵢ(λᵢ - A)⁻¹(I - VVᵀ)Gvᵢ, for the cotangent G of A⁺."""
     k, alpha, k0, (frame, small_k, small_k0), pairs, factor = saved
     top = pairs.top(factor.shape[1])

@@ -33,9 +33,9 @@ class Regression(NamedTuple):
     is_triangle: bool
     intercept: bool
     u_centered: bool
-    # The squared norm of what the score rests on, and its trace if that is a PSD part.
+    # The squared norm of what the score rests on, and the share that a projection dropped.
     kept: Float[Array, ""]
-    positive_trace: Float[Array, ""] | None
+    dropped_mass: Float[Array, ""] | float
     usable: Flag
 
 

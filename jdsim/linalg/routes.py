@@ -1,6 +1,7 @@
 """The choice between ways to one answer, and every constant that it rests on."""
 
 import math
+import os
 from typing import Literal, NamedTuple
 
 from jdsim.linalg.devices import current_device
@@ -14,12 +15,18 @@ class Platform(NamedTuple):
     """What work costs on one kind of device. The defaults were measured on two CPU cores."""
 
     is_measured: bool
+    # Whether the device is the host itself: it shares its memory, and gains little from batches.
+    is_host: bool = True
     # Thirty products lose to LAPACK, but an accelerator's eigh is slow and cannot be sharded.
     dense_solver: Solver = "eigh"
     max_eigh: float = math.inf
+    # A larger eigh takes so long to compile that factors are projected by products instead.
+    max_quick_eigh: float = math.inf
     # Iterating finds p eigenpairs sooner than one eigh of at least this size, and this many p.
     min_iterated_size: int = 512
     min_iterated_ratio: int = 5
+    # Operations a second in the products of a sweep.
+    product_rate: float = 1e11
     # Seconds for an eigh of size n over n³, for one entry of a Gram, and to compile for one width.
     eigh_seconds: float = 1.2e-10
     entry_seconds: float = 2e-8
@@ -30,24 +37,38 @@ class Platform(NamedTuple):
     tile_slowdown: float = 1.3
     # Moving one entry of a matrix takes as long as about this many terms of a product.
     products_per_gather: int = 128
+    # And sending one to another device as long as this many.
+    products_per_send: int = 50
     # Up to this width, building a matrix anew is as fast as picking its entries from a stored one.
     max_rebuilt_width: int = 32
     # Moments of up to this size take less time to score than to compile for.
     max_padded_moments: int = 768
 
 
-_ACCELERATOR = Platform(is_measured=False, dense_solver="polynomial", max_batched_rows=math.inf)
+_ACCELERATOR = Platform(
+    is_measured=False,
+    is_host=False,
+    product_rate=1e13,
+    products_per_send=200,
+    dense_solver="polynomial",
+    max_batched_rows=math.inf,
+)
 PLATFORMS = {
     "cpu": Platform(is_measured=True),
     # cuSOLVER is reported to fail on larger matrices.
     "gpu": _ACCELERATOR._replace(max_eigh=25_000),
-    "tpu": _ACCELERATOR,
+    "tpu": _ACCELERATOR._replace(max_quick_eigh=256),
 }
 
+# Read once, since compiled programs keep the routes that they were traced with.
+_CHOSEN = os.environ.get("JDSIM_ROUTES")
+if _CHOSEN and _CHOSEN not in PLATFORMS:
+    raise ValueError(f"JDSIM_ROUTES is {_CHOSEN!r}, but must be one of {', '.join(PLATFORMS)}.")
 
-def platform() -> Platform:
-    """The row of the device that holds the data."""
-    return PLATFORMS.get(current_device().platform, _ACCELERATOR)
+
+def platform(name: str | None = None) -> Platform:
+    """The row of that name, or of the device that holds the data. JDSIM_ROUTES overrides both."""
+    return PLATFORMS.get(_CHOSEN or name or current_device().platform, _ACCELERATOR)
 
 
 class Route(NamedTuple):
@@ -76,6 +97,8 @@ def choose(n: int, p: int, p0: int, *, method: Method, psd: bool, is_linear: boo
     elif p + p0 >= n:
         # Factors then gain only by iterating, after one eigh of the inputs that all layers share.
         is_factored &= psd and n >= max(costs.min_iterated_ratio * p, costs.min_iterated_size)
+    if is_factored and psd and method == "auto" and size > costs.max_quick_eigh:
+        return Route(True, "polynomial")
     if is_factored:
         return Route(True, ("iteration" if iterates else "eigh") if psd else None)
 

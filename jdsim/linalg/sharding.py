@@ -1,6 +1,7 @@
 """Let the mathematics run unchanged on arrays whose rows are spread over devices."""
 
 from collections.abc import Callable, Hashable
+from functools import wraps
 from typing import Any
 
 import jax
@@ -26,6 +27,23 @@ def on_automatic_axes(function: Callable, *args: Any, spec: PartitionSpec | None
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=result)(*args)
 
 
+def compiled(*static: int) -> Callable[[Callable], Any]:
+    """`jit` on automatic axes, for a function whose arguments at those places are static."""
+
+    def decorate(function: Callable) -> Any:
+        @wraps(function)
+        def sharded(*args: Any) -> Any:
+            def with_static(*arrays: Any) -> Any:
+                return function(*(args[i] if i in static else a for i, a in enumerate(arrays)))
+
+            arrays = (None if i in static else a for i, a in enumerate(args))
+            return on_automatic_axes(with_static, *arrays)
+
+        return jax.jit(sharded, static_argnums=static)
+
+    return decorate
+
+
 def pass_round(
     function: Callable[[Any, Any], Float[Array, "m k"]], part: Any, axis: str | None
 ) -> Float[Array, "m devices*k"]:
@@ -43,6 +61,19 @@ def pass_round(
 
     _, by_turn = jax.lax.scan(visit, part, jnp.arange(size))
     return jnp.roll(by_turn, here, axis=0).swapaxes(0, 1).reshape(by_turn.shape[1], -1)
+
+
+def deal_columns(
+    rows: Shaped[Array, "m entries"], axis: str | None
+) -> Shaped[Array, "devices*m share"]:
+    """From each device's own rows to one share of the columns of all devices' rows.
+
+    Every entry is sent at most once, where a ring would send it to every device.
+    """
+    if axis is None:
+        return rows
+    padded = jnp.pad(rows, ((0, 0), (0, -rows.shape[1] % jax.lax.axis_size(axis))))
+    return jax.lax.all_to_all(padded, axis, split_axis=1, concat_axis=0, tiled=True)
 
 
 def gather_rows(shard: Shaped[Array, "rows ..."], axis_name: AxisName) -> Shaped[Array, "n ..."]:

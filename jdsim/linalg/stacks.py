@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 # A vmapped batch holds about this many numbers in its intermediates.
 BATCH_ELEMENTS = 2**24
@@ -21,6 +21,15 @@ def batch_size(count: int, elements: int) -> int:
     """The largest batch that fits and divides `count`. A remainder would be compiled again."""
     sizes = range(1, min(count, max(1, BATCH_ELEMENTS // elements)) + 1)
     return max(size for size in sizes if count % size == 0)
+
+
+def window(
+    start: Int[Array, ""], size: int, length: int
+) -> tuple[Int[Array, ""], Int[Array, " size"], Bool[Array, " size"]]:
+    """A slice that moves back to fit. Returns its start, its indices, and which are its own."""
+    moved = jnp.minimum(start, length - size)
+    indices = moved + jnp.arange(size, dtype=start.dtype)
+    return moved, indices, indices >= start
 
 
 def cell_table(

@@ -2,9 +2,8 @@
 
 import math
 import numbers
-import warnings
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +11,13 @@ import numpy as np
 from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, Int
 
-from jdsim.core.arguments import Checked, check_flags, width
+from jdsim.core.arguments import Checked, check_flags, check_positive, known, width
+from jdsim.core.data_checks import deviations, library, refuse_if
 from jdsim.core.data_kinds import CenteredFeatures
 from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Traits
+from jdsim.core.protocol import Traits, cost_option
+from jdsim.linalg.decompose import eigh
 from jdsim.linalg.guards import divide_or_zero, eps, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, count_rows, rescale, unit_centered
 from jdsim.linalg.products import matmul, outer
@@ -49,12 +50,10 @@ class _Spans(FiniteEmbeddings):
 class CCA(Measure):
     """The mean of the canonical correlations, as many as the lower rank. It lies in [0, 1].
 
-    A layer that spans all n - 1 centred directions would score 1 against anything, so it gives NaN.
-    Without `variance` that is any layer of n - 1 columns or more. Well short of that width,
-    independent layers already score about the root of width / n, so there is a warning if more than
-    n / 2 directions are kept. Directions weaker than 100 eps of the strongest do not count. A layer
-    costs one SVD, and a pair O(nk² + k³) for a width of k. It has first-order gradients, and takes
-    a mask.
+    A layer that keeps k directions on n rows scores up to √(k / (n - 1)) against an independent
+    one, so it is refused where that is high. Directions weaker than 100 eps of the strongest do not
+    count. A layer costs one SVD, and a pair O(nk² + k³). It has first-order gradients, and takes a
+    mask.
 
     Args:
         variance: SVCCA (Raghu et al. 2017): first keep the fewest principal components that reach
@@ -64,6 +63,9 @@ class CCA(Measure):
             of its variate with the centred features of x. Tied correlations get the mean weight
             over all their possible variates. The score is asymmetric. It is NaN if the two ranks
             add up to more than n, which forces correlations of 1.
+        max_chance: The highest √(k / (n - 1)) that is allowed. 1 allows all layers, as is right
+            where scores are read against a null, such as that of `permutation_test`. One that spans
+            all n - 1 centred directions would score 1 against anything, and gives NaN.
 
     >>> x = jax.random.normal(jax.random.key(0), (100, 4))
     >>> print(f"{CCA()(x, x.cumsum(1)):.2f}")
@@ -72,12 +74,14 @@ class CCA(Measure):
 
     variance: float | None = None
     weighted: bool = False
+    max_chance: float = cost_option(0.65)
 
     score_range = 0.0, 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_flags(weighted=self.weighted)
+        check_positive("max_chance", self.max_chance)
         share = 1 if self.variance is None else self.variance
         if not (isinstance(share, numbers.Real) and 0 < float(share) <= 1):
             raise ValueError(f"variance is {share!r}, but must be a share such as 0.99, or None.")
@@ -120,27 +124,34 @@ class CCA(Measure):
         mean = jnp.minimum(divide_or_zero(jnp.sum(weights * correlations), weights.sum()), 1)
         return jnp.where(self.weighted & (b.rank > a.unused + 1), jnp.nan, mean)
 
-    def warn_about(self, layer: Checked, name: str) -> None:
-        n = len(layer)
-        if 2 * width(layer) <= n or not np.isfinite(rows := np.asarray(layer, np.float64)).all():
-            return
-        if 2 * (kept := _directions(rows.reshape(n, -1), self.variance)) > n:
-            warnings.warn(
-                f"{self} keeps {kept} directions of {name}, which has only {n} rows. Beyond half, "
-                "independent layers score above 0.6, and at all of them the score is NaN. Use more "
-                "rows, a lower variance, or CKA.",
-                stacklevel=2,
+    def check_layer(self, layer: Checked, name: str, mask: Mask) -> Checked:
+        rows = len(layer) if (kept := known(mask)) is None else np.count_nonzero(kept)
+        if self.max_chance >= 1 or width(layer) <= self.max_chance**2 * (rows - 1):
+            return layer
+
+        def message(chance: float) -> str:
+            return (
+                f"{self} keeps so many directions of {name}, for its {rows} rows, that chance "
+                f"alone scores up to {chance:.2f}. Use more rows, a lower variance or CKA. To "
+                "score it anyway pass CCA(max_chance=1), or on the command line --max-chance 1."
             )
 
+        return refuse_if(layer, _chance, message, self.variance, above=self.max_chance, mask=mask)
 
-def _directions(x: Float[np.ndarray, "n p"], variance: float | None) -> int:
-    """The rank that `embed` will find, from a Gram, which is several times quicker."""
-    x = x - x.mean(0)
-    largest = np.abs(x).max(0 if variance is None else None)
-    x /= np.where(largest > 0, largest, 1)
-    shares = np.linalg.eigvalsh(x.T @ x if x.shape[1] < len(x) else x @ x.T)[::-1]
-    is_needed = shares.cumsum() - shares < (variance or 1) * shares.sum()
-    return int(np.count_nonzero(is_needed & (shares > 1e-10 * shares[0])))
+
+def _chance(x: Any, variance: float | None) -> Any:
+    """From the rank that `embed` will find. A Gram tells that several times as quickly."""
+    xp, (x, counts) = library(x), deviations(x)
+    x = x.astype(np.float64) if xp is np else x
+    largest = abs(x).max(0 if variance is None else None)
+    x = x / xp.where(largest > 0, largest, 1)
+    x = xp.where(counts[:, None], x - x.sum(0) / xp.maximum(counts.sum(), 1).astype(x.dtype), 0)
+    gram = x.T @ x if x.shape[1] < len(x) else x @ x.T
+    shares = (np.linalg.eigvalsh(gram) if xp is np else eigh(gram)[0])[::-1]
+    is_kept = shares > max(1e-10, 10 * np.finfo(x.dtype).eps) * shares[0]
+    if variance is not None:
+        is_kept &= shares.cumsum() - shares < variance * shares.sum()
+    return xp.sqrt(is_kept.sum() / xp.maximum(counts.sum() - 1, 1))
 
 
 def _weights(cross: Float[Array, "k l"], x: _Span) -> Float[Array, " m"]:

@@ -67,9 +67,20 @@ class KernelMeasure(Measure):
         return self._clipped(equations.alignment(a, b))
 
     def _center(self, k: Form, mask: Mask) -> Form:
+        if self.debiased:
+            return equations.centered(k, mask, debiased=True)
+        return self._double_centered(k, mask)
+
+    def _double_centered(self, k: Form, mask: Mask) -> Form:
         """Linear Grams, and all that is made from them, have HSIC's usual centring already."""
-        is_done = self.kernel == "linear" and not self.debiased
-        return k if is_done else equations.centered(k, mask, debiased=self.debiased)
+        return k if self.kernel == "linear" else equations.centered(k, mask)
+
+    def _normed(self, k: Form, mask: Mask, finite: Flag = True) -> Normed:
+        centered = self._center(k, mask)
+        size = squared_norm(centered)
+        # A U-centred factor has columns of its own, whose product `size` has formed already.
+        source = Factor(centered.left) if isinstance(centered, Factor) else k
+        return equations.normed(centered, size, above_noise(size, squared_norm(source)), finite)
 
     def _clipped(self, cosine: Float[Array, "*cells"]) -> Float[Array, "*cells"]:
         return jnp.clip(cosine, self._lowest, 1)
@@ -95,13 +106,13 @@ class KernelMeasure(Measure):
             weighs_rows_by_scale=self.kernel == "linear",
         )
 
-    def _dense_cost(self, n: int, arrays: int, seconds: float) -> Cost:
+    def _dense_cost(self, n: int, arrays: int, seconds: float, is_projected: bool = False) -> Cost:
         if self.kernel != "linear":
             instead = "kernel='linear' or a sample of the rows"
             return Cost(arrays * n * n, counts_pairs=self.kernel == "rbf", instead=instead)
         cost = Cost(arrays * n * n, instead=NARROWER)
-        # A dense Gram would lose what the debiased estimator keeps beside an outlier.
-        return cost if self.debiased else cost._replace(seconds=seconds)
+        # Beside an outlier, U-centred factors keep digits that a dense Gram or a projection loses.
+        return cost if self.debiased and not is_projected else cost._replace(seconds=seconds)
 
 
 def call_kernel(kernel: Callable[[Array], Array], x: Float[Array, "n p"]) -> Float[Array, "n n"]:
@@ -126,11 +137,7 @@ class CKA(KernelMeasure):
 
     def embed(self, x: Rows, mask: Mask = None) -> Normed:
         k, finite = self.gram(x, mask)
-        centered = self._center(k, mask)
-        size = squared_norm(centered)
-        # A U-centred factor has columns of its own, whose product `size` has formed already.
-        source = Factor(centered.left) if isinstance(centered, Factor) else k
-        return equations.normed(centered, size, above_noise(size, squared_norm(source)), finite)
+        return self._normed(k, mask, finite)
 
     def own_traits(self) -> Traits:
         return self._kernel_traits(self._cost)

@@ -16,7 +16,7 @@ from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg import psd_eigh
 from jdsim.linalg.column_sums import Rows
 from jdsim.linalg.forms import Dense, Factor, Form, Normed, densify, shape_of, squared_norm, trace
-from jdsim.linalg.guards import above_noise
+from jdsim.linalg.guards import above_noise, divide_or_zero
 from jdsim.linalg.normalize import Flag, Mask
 from jdsim.linalg.psd_lowrank import InputBasis, input_basis
 from jdsim.linalg.regression import Regression, fitted_mixture, regressor, varies
@@ -25,10 +25,11 @@ from jdsim.measures.cka import NARROWER, Kernel, KernelMeasure
 
 
 class InputGrams(NamedTuple):
-    """One confounder's Gram, or `Confounders` of them, and a basis that layers can share."""
+    """One confounder's Gram, or `Confounders` of them, and work on it that layers can share."""
 
     grams: Form | Confounders
-    basis: InputBasis | None
+    basis: InputBasis | None = None
+    u_centered: Normed | None = None
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -45,7 +46,7 @@ class DCKA(KernelMeasure):
     """
 
     psd: bool = True
-    intercept: bool = False
+    intercept: bool = True
     method: Method = cost_option("auto")
 
     deconfounded = True
@@ -54,11 +55,6 @@ class DCKA(KernelMeasure):
         super().__post_init__()
         check_flags(psd=self.psd, intercept=self.intercept)
         check_choice("method", self.method, get_args(Method))
-        if self.debiased and self.psd:
-            raise ValueError(
-                "debiased=True needs psd=False: projecting a U-centred Gram would bring back "
-                "the diagonal that biases the score."
-            )
         if self.method == "lowrank" and self.kernel != "linear":
             raise ValueError(
                 f"method='lowrank' needs the linear kernel, but kernel={self.kernel!r}. "
@@ -79,31 +75,61 @@ class DCKA(KernelMeasure):
     def residual(
         self, k: Form, confounder: InputGrams, mask: Mask, *, as_factor: bool = False
     ) -> tuple[Form, Float[Array, ""]]:
-        """What the confounder leaves of `k`, projected if `psd`, and the squared norm of `k`."""
+        """What the confounder leaves of `k`, projected if `psd`, and the squared norm of `k`.
+
+        `as_factor` asks for its principal axes.
+        """
         k0, _ = self._confounder_of(k, confounder, mask)
         (n, p), (_, p0) = shape_of(k), shape_of(k0)
-        route = self._route(n, p, p0)
+        route, alpha = self._route(n, p, p0), self._debiased_slope(k, k0, confounder, mask)
         if route.is_factored and route.solver:
-            basis = confounder.basis or input_basis(k0)
-            return equations.positive_residual(cast(Factor, k), k0, basis, route.solver)
+            basis = confounder.basis or input_basis(k0, route.solver)
+            solver = "eigh" if as_factor and route.solver == "polynomial" else route.solver
+            return equations.positive_residual(cast(Factor, k), k0, basis, solver, alpha)
         if route.is_factored:
             rest = equations.residual(self._center(k, mask), self._center(k0, mask))
             return rest, squared_norm(k)
 
         k, k0 = Dense(densify(k)), Dense(densify(k0))
-        rest = equations.residual(self._as_fitted(k, mask), self._as_fitted(k0, mask))
+        rest = equations.residual(self._in_residual(k, mask), self._in_residual(k0, mask), alpha)
+        if self._has_intercept:
+            # With nothing to regress on, K less its mean would still be changed by the projection.
+            rest = Dense(jnp.where(k0.matrix.any(), densify(rest), k.matrix))
         if as_factor:
             rest = Factor(psd_eigh.factor(densify(rest), p))
         elif route.solver:
             rest = Dense(equations.positive_part(densify(rest), route.solver, p))
         return rest, squared_norm(k)
 
+    def slopes(self, k: Form, confounder: InputGrams, mask: Mask) -> Float[Array, " members"]:
+        """How much of each member of the confounder the `residual` takes away."""
+        k0, weights = self._confounder_of(k, confounder, mask)
+        return weights * self._slope(k, k0, confounder, mask)
+
+    def _slope(self, k: Form, k0: Form, confounder: InputGrams, mask: Mask) -> Float[Array, ""]:
+        if (alpha := self._debiased_slope(k, k0, confounder, mask)) is not None:
+            return alpha
+        return equations.slope(self._in_residual(k, mask), self._in_residual(k0, mask))
+
+    def _debiased_slope(
+        self, k: Form, k0: Form, confounder: InputGrams, mask: Mask
+    ) -> Float[Array, ""] | None:
+        """None where α is the ordinary slope of the two matrices in the residual."""
+        if not (self.debiased and self.psd):
+            return None
+        return equations.debiased_slope(k, confounder.u_centered or self._normed(k0, mask), mask)
+
+    def _in_residual(self, k: Form, mask: Mask) -> Form:
+        """Projecting U-centred Grams would bring their diagonals back, so those only fit α."""
+        is_apart = self.debiased and self.psd
+        return self._double_centered(k, mask) if is_apart else self._as_fitted(k, mask)
+
     def _route(self, n: int, p: int, p0: int) -> Route:
         return choose(n, p, p0, method=self.method, psd=self.psd, is_linear=self.kernel == "linear")
 
     def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[InputGrams, Flag]:
         grams, finite = self.input_grams(inputs, mask)
-        return self.with_basis(grams, members_of(inputs)[0].shape[0], width(inputs)), finite
+        return self.shared_work(grams, members_of(inputs)[0].shape[0], width(inputs), mask), finite
 
     def input_grams(self, inputs: Any, mask: Mask) -> tuple[Form | Confounders, Flag]:
         grams, finite = zip(*(self.gram(z, mask) for z in members_of(inputs)), strict=True)
@@ -113,14 +139,20 @@ class DCKA(KernelMeasure):
         together = Confounders(*grams) if isinstance(inputs, Confounders) else grams[0]
         return together, jnp.array(finite).all()
 
-    def with_basis(self, grams: Form | Confounders, n: int, p0: int) -> InputGrams:
+    def shared_work(self, grams: Form | Confounders, n: int, p0: int, mask: Mask) -> InputGrams:
         # Each layer has its own mixture of several confounders, so those have no basis in common.
-        if isinstance(grams, Confounders) or not (self.psd and self._route(n, 1, p0).is_factored):
-            return InputGrams(grams, None)
-        return InputGrams(grams, input_basis(grams))
+        if isinstance(grams, Confounders) or not self.psd:
+            return InputGrams(grams)
+        route = self._route(n, 1, p0)
+        return InputGrams(
+            grams,
+            input_basis(grams, route.solver) if route.is_factored else None,
+            self._normed(grams, mask) if self.debiased else None,
+        )
 
     def _compared(self, rest: Form, mask: Mask) -> Form:
-        return rest if self.debiased else self._center(rest, mask)
+        """Without the projection, a debiased residual is U-centred already."""
+        return rest if self.debiased and not self.psd else self._center(rest, mask)
 
     def _confounder_of(
         self, k: Form, confounder: InputGrams, mask: Mask
@@ -154,12 +186,21 @@ class DCKA(KernelMeasure):
             k0,
             weights,
             is_triangle=False,
-            intercept=self.intercept and not self.debiased,
+            intercept=self._has_intercept,
             u_centered=self.debiased,
             kept=squared_norm(self._compared(rest, None)),
-            positive_trace=trace(rest) if self.psd else None,
+            dropped_mass=self._dropped_mass(k, k0, confounder, rest) if self.psd else 0.0,
             usable=finite & (source > 0 if self.kernel == "linear" else varies(densify(k))),
         )
+
+    def _dropped_mass(
+        self, k: Form, k0: Form, confounder: InputGrams, positive: Form
+    ) -> Float[Array, ""]:
+        """The negative eigenvalues' share of the sizes of all the residual's eigenvalues."""
+        alpha = self._slope(k, k0, confounder, None)
+        k, k0 = self._in_residual(k, None), self._in_residual(k0, None)
+        dropped = jnp.maximum(trace(positive) - (trace(k) - alpha * trace(k0)), 0)
+        return divide_or_zero(dropped, trace(positive) + dropped)
 
     def own_traits(self) -> Traits:
         traits = self._kernel_traits(self._cost)
@@ -174,8 +215,9 @@ class DCKA(KernelMeasure):
         route = self._route(n, p, p0)
         # Without p0 this is a confounder, whose Gram is a factor on any route.
         if self.kernel == "linear" and max(p, p0) < n and (not p0 or route.is_factored):
-            return Cost(8 * (p + p0) ** 2, 8 if self.psd else 14, is_dense=False, instead=NARROWER)
-        return self._dense_cost(n, 7, route.seconds)
+            copies = 8 if self.psd and not self.debiased else 14
+            return Cost(8 * (p + p0) ** 2, copies, is_dense=False, instead=NARROWER)
+        return self._dense_cost(n, 7, route.seconds, is_projected=self.psd)
 
     @property
     def min_rows(self) -> int:
@@ -183,7 +225,7 @@ class DCKA(KernelMeasure):
 
     @property
     def _lowest(self) -> float:
-        return 0.0 if self.psd else -1.0
+        return 0.0 if self.psd and not self.debiased else -1.0
 
 
 def dcka(
@@ -195,7 +237,7 @@ def dcka(
     kernel: Kernel = "linear",
     bandwidth: float = 1.0,
     psd: bool = True,
-    intercept: bool = False,
+    intercept: bool = True,
     debiased: bool = False,
     method: Method = "auto",
     mask: Data = None,
@@ -221,9 +263,11 @@ def dcka(
         kernel, bandwidth, mask, max_bytes: As for `cka`. The inputs get the same kernel.
         psd: False skips the projection. That is another number, in [-1, 1]: with the linear
             kernel and one confounder, the partial correlation of three CKAs.
-        intercept: Also fit a constant. The paper does not, which is harmless for the linear
-            kernel, but lets independent data score well above 0 under RBF.
-        debiased: Regress and compare U-centred Grams. Needs `psd=False`.
+        intercept: Also fit a constant. False is the paper's literal form. It changes nothing for
+            the linear kernel, or if `debiased`.
+        debiased: Estimate the score of the whole data from these rows, by fitting α on U-centred
+            Grams and comparing the U-centred A⁺. Independent data then scores near 0 at any
+            width, and the score may be negative. This estimator is jdsim's, not the paper's.
         method: The route to the projection, which changes only the cost. `"eigh"` is O(n³).
             `"lowrank"` is O(n(p + p₀)²), for the linear kernel, with no n×n array when
             n > p + p₀. `"polynomial"` is O(n³) in matrix products, for accelerators.

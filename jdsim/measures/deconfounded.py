@@ -1,8 +1,6 @@
 """Any measure, on what a confounder leaves of a representation."""
 
 import numbers
-import warnings
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, cast
 
@@ -11,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jdsim.core.arguments import Checked, check_choice, width, working_dtype
+from jdsim.core.arguments import Checked, check_choice, check_positive, width, working_dtype
 from jdsim.core.checks import check_measure
 from jdsim.core.confounders import map_members, members_of
 from jdsim.core.costs import Cost
+from jdsim.core.data_checks import excess, refuse_if
 from jdsim.core.data_kinds import LinearFeatures
-from jdsim.core.embeddings import Embedded, Embeddings
+from jdsim.core.embeddings import Embedded, Judged
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg.column_sums import Rows
@@ -28,23 +27,15 @@ from jdsim.linalg.routes import Method, platform
 from jdsim.linalg.subspaces import leading_directions, without
 from jdsim.measures.cka import CKA
 from jdsim.measures.dcka import DCKA, InputGrams
+from jdsim.measures.procrustes import Procrustes
 
 # Eigenvalues of the residual up to this many roundings of the Gram's norm are really zero.
 _ZERO_ROUNDINGS = 8
-# Beside a direction this many times as strong, the others come near that.
-_MASSIVE = 200
 
 
 class _Inputs(NamedTuple):
     grams: InputGrams
     directions: Float[Array, "n r"] | None
-
-
-class _Wrapped(Embeddings):
-    """Another measure's embeddings, which that measure has judged already."""
-
-    def make(self, embed: Callable[[Rows], Embedded], x: Rows) -> Embedded:
-        return embed(x)
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,10 +46,11 @@ class Deconfounded(Measure):
     width, or n if that is less. Its columns are principal axes, largest first, and zero where the
     residual has no more. B is fixed only up to a rotation, so this suits measures that a rotation
     does not change, and only those get a right gradient. The score is NaN where dCKA's is.
-    `Deconfounded(CKA())` is `DCKA()`.
+    `Deconfounded(CKA())` is `DCKA()`, and `Deconfounded(CKA(debiased=True))` is
+    `DCKA(debiased=True)`, whose slope it has with `directions` too.
 
-    In float32, directions under 1e-3 of the strongest count as zero. So standardise a layer that a
-    few massive features rule: there is a warning.
+    In float32, directions under 1e-3 of the strongest count as zero. Linear CKA and Procrustes
+    hardly depend on those. For other measures, a layer with a massive row or feature is refused.
 
     Args:
         measure: Any plain measure of features.
@@ -66,6 +58,7 @@ class Deconfounded(Measure):
             each member's, out of both the layer and the confounder. One slope cannot remove a few
             strong directions that each network stretches differently, as in pooled image features.
         method: `"auto"`, `"eigh"` or `"lowrank"`, as for `dcka`.
+        max_ratio: How many times the typical one a row or a feature may be, in float32.
 
     >>> inputs, a, b = jax.random.normal(jax.random.key(0), (3, 500, 10))
     >>> x, y = inputs + a / 2, inputs + b / 2
@@ -77,17 +70,20 @@ class Deconfounded(Measure):
     _: KW_ONLY
     directions: int = 0
     method: Method = cost_option("auto")
+    max_ratio: float = cost_option(500)
 
     deconfounded = True
 
     def __new__(cls, measure: Measure | None = None, *, directions: int = 0, **costs: Any) -> Any:
-        if cls is Deconfounded and measure == CKA() and directions == 0:
-            return DCKA(**costs)
+        if cls is Deconfounded and measure in (CKA(), CKA(debiased=True)) and directions == 0:
+            costs.pop("max_ratio", None)
+            return DCKA(debiased=measure == CKA(debiased=True), **costs)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_measure(self.measure)
+        check_positive("max_ratio", self.max_ratio)
         check_choice("method", self.method, ["auto", "eigh", "lowrank"])
         if self.measure.deconfounded:
             raise ValueError(f"{self.measure} is deconfounded already. Pass a plain measure.")
@@ -105,7 +101,8 @@ class Deconfounded(Measure):
 
     @property
     def _dcka(self) -> DCKA:
-        return DCKA(method=self.method)
+        is_debiased = self.measure.prepared_kind == CKA(debiased=True).prepared_kind
+        return DCKA(debiased=is_debiased, method=self.method)
 
     def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[_Inputs, Flag]:
         grams, finite = self._dcka.input_grams(inputs, mask)
@@ -117,7 +114,7 @@ class Deconfounded(Measure):
             directions = leading_directions(joint, width(joint.left)) if each[1:] else each[0]
             grams = map_members(lambda k0: without(k0, directions), grams)
         n = members_of(inputs)[0].shape[0]
-        return _Inputs(self._dcka.with_basis(grams, n, width(inputs)), directions), finite
+        return _Inputs(self._dcka.shared_work(grams, n, width(inputs), mask), directions), finite
 
     def embed(self, x: Rows, confounder: _Inputs, mask: Mask = None) -> Embedded:  # type: ignore[override]
         k, finite = self._gram(x, confounder, mask)
@@ -137,21 +134,21 @@ class Deconfounded(Measure):
         k, finite = self._dcka.gram(x, mask)
         return k if confounder.directions is None else without(k, confounder.directions), finite
 
-    def warn_about(self, layer: Checked, name: str) -> None:
-        self.measure.warn_about(layer, name)
-        if working_dtype(layer) == np.float64:
-            return
-        values = np.asarray(layer, np.float32).reshape(len(layer), -1)
-        with np.errstate(all="ignore"):
-            deviations = np.abs(values - np.median(values[:: -(-len(values) // 15)], axis=0))
-            sizes = [found[found > 0] for found in (deviations.max(0), deviations.max(1))]
-        if any(len(size) and np.inf > size.max() > _MASSIVE * np.median(size) for size in sizes):
-            warnings.warn(
-                f"a few rows or features of {name} are hundreds of times the rest, which "
-                "Deconfounded loses beside them in float32. Standardise it, or use float64 with "
-                "jax_enable_x64.",
-                stacklevel=2,
+    def check_layer(self, layer: Checked, name: str, mask: Mask) -> Checked:
+        def message(ratio: float) -> str:
+            return (
+                f"a row or a feature of {name} is {ratio:,.0f} times the typical one, and {self} "
+                "would lose the others beside it in float32. Standardise the features, or use "
+                "float64 with jax_enable_x64. To score the strongest alone, raise max_ratio."
             )
+
+        layer = self.measure.check_layer(layer, name, mask)
+        weighs_by_strength = (
+            self.measure == Procrustes() or self.measure.data_kind == LinearFeatures()
+        )
+        if weighs_by_strength or working_dtype(layer) == np.float64:
+            return layer
+        return refuse_if(layer, excess, message, True, above=self.max_ratio, mask=mask)
 
     def score(self, a: Any, b: Any) -> Float[Array, ""]:
         return self.measure.score(a, b)
@@ -159,7 +156,7 @@ class Deconfounded(Measure):
     def own_traits(self) -> Traits:
         return self.measure.traits._replace(
             reads=LinearFeatures(),
-            makes=_Wrapped(),
+            makes=Judged(),
             cost=self._cost,
             splits_rows=False,
             from_moments=False,

@@ -34,7 +34,7 @@ from jdsim.linalg.kernels import linear_gram, rbf_gram
 from jdsim.linalg.normalize import unit_scale, zero_unless_finite
 from jdsim.linalg.regression import regressor, subtract_mean
 from jdsim.linalg.routes import Method, Solver
-from jdsim.linalg.sharding import on_automatic_axes
+from jdsim.linalg.sharding import compiled, on_automatic_axes
 from jdsim.measures.cka import CKA, Kernel, call_kernel
 from jdsim.measures.rdm import Distance, scaled_distances
 
@@ -164,7 +164,7 @@ def _near_one(m: Checked) -> tuple[Float[Array, "n n"], Float[Array, ""], Bool[A
     return matrix * scale, scale, finite
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled(1)
 def _gram(x: Checked, measure: CKA) -> Float[Array, "n n"]:
     k, finite = zero_unless_finite(as_matrix(x))
     if callable(measure.kernel):
@@ -177,7 +177,7 @@ def _gram(x: Checked, measure: CKA) -> Float[Array, "n n"]:
     return jnp.where(finite, k, jnp.nan)
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled(1)
 def _distances(x: Checked, distance: Distance) -> Float[Array, "n n"]:
     rows, finite = zero_unless_finite(as_matrix(x))
     if distance == "precomputed":
@@ -187,14 +187,14 @@ def _distances(x: Checked, distance: Distance) -> Float[Array, "n n"]:
     return jnp.where(finite & usable[:, None] & usable, matrix, jnp.nan)
 
 
-@partial(jax.jit, static_argnums=2)
+@compiled(2)
 def _hsic(k: Checked, other: Checked, debiased: bool) -> Float[Array, ""]:
     (a, scale_a, finite_a), (b, scale_b, finite_b) = _near_one(k), _near_one(other)
     value = equations.hsic(Dense(a), Dense(b), debiased=debiased)
     return jnp.where(finite_a & finite_b, value / scale_a / scale_b, jnp.nan)
 
 
-@partial(jax.jit, static_argnums=2)
+@compiled(2)
 def _deconfound(k: Checked, k0: Checked, intercept: bool) -> Float[Array, "n n"]:
     (a, scale, finite), (b, _, finite0) = _near_one(k), _near_one(k0)
     fitted = Dense(subtract_mean(a) if intercept else a), Dense(regressor(b, intercept))

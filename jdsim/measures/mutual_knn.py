@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jdsim.core.arguments import check_count
+from jdsim.core.arguments import Checked, check_count, check_positive
 from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Traits
+from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg.guards import NOISE_ROUNDINGS, divide_or_zero, eps, refuse_gradient, sqrt_or_zero
 from jdsim.linalg.neighbours import Neighbours, nearest_neighbours, unit_rows
 from jdsim.linalg.normalize import Flag, Mask
@@ -30,28 +30,43 @@ class _NeighbourLists(FiniteEmbeddings):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class MutualKNN(Measure):
+class NeighbourMeasure(Measure):
+    k: int = 10
+    max_rows: float = cost_option(100_000)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("k", self.k)
+        check_positive("max_rows", self.max_rows)
+
+    def check_layer(self, layer: Checked, name: str, mask: Mask) -> Checked:
+        # No n×n array is held, so no limit on memory would stop a search that runs for hours.
+        if len(layer) > self.max_rows:
+            raise ValueError(
+                f"{self} searches all pairs of rows, which is slow beyond {self.max_rows:,}, and "
+                f"{name} has {len(layer):,}. Use a sample of the rows, or raise max_rows."
+            )
+        return layer
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class MutualKNN(NeighbourMeasure):
     """The mean share of an example's `k` nearest neighbours in common (Huh et al. 2024).
 
     Neighbours are by the cosine of the rows as given, leaving out the example itself. Cosines that
     differ only by rounding tie, and ties go to the earlier row. Independent layers score
     k / (n - 1). The score is NaN if a row is zero, or if most rows have no clear neighbours because
     their k-th is as near as their (2k + 1)-th, as in a constant layer or one-hot labels. A layer
-    costs O(n²p) time and needs no n×n array. It takes a mask, and has no gradient.
+    costs O(n²p) time and needs no n×n array. More than `max_rows` rows are refused. It takes a
+    mask, and has no gradient.
 
     >>> x = jax.random.normal(jax.random.key(0), (100, 4))
     >>> print(f"{MutualKNN(k=5)(x, 3 * x[:, ::-1]):.2f}")
     1.00
     """
 
-    k: int = 10
-
     symmetric = True
     score_range = 0.0, 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("k", self.k)
 
     @property
     def min_rows(self) -> int:
@@ -88,7 +103,7 @@ class _Graphs(_NeighbourLists):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
-class CKNNA(Measure):
+class CKNNA(NeighbourMeasure):
     """CKA on the pairs of rows that are nearest neighbours in both layers (Huh et al. 2024).
 
     K and L are the Grams of unit rows, and M marks the pairs (i, j) where j is among the `k`
@@ -104,13 +119,7 @@ class CKNNA(Measure):
     1.00
     """
 
-    k: int = 10
-
     score_range = -1.0, 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("k", self.k)
 
     @property
     def min_rows(self) -> int:

@@ -1,23 +1,30 @@
 """Many representations against many: one preparation each, then products."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jdsim.core import checks, engine, steps
-from jdsim.core.arguments import Data, arrays_of, as_array, from_cuda, width
-from jdsim.core.checks import check_measure
-from jdsim.core.confounders import identity, once_each
+from jdsim.core import checks, engine, stacking, steps
+from jdsim.core.arguments import Data, arrays_of, as_array, from_cuda
+from jdsim.core.checks import Operand, check_measure
+from jdsim.core.confounders import identity
 from jdsim.core.engine import Precision
 from jdsim.core.matrices import is_stack
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
 from jdsim.core.row_labels import indexes
+from jdsim.core.stacking import Stack
 from jdsim.linalg.devices import on_own_device
+from jdsim.linalg.guards import is_traced
+from jdsim.linalg.normalize import Mask
+from jdsim.measures.approximate import is_too_rough, with_threads_for
 from jdsim.measures.dcka import DCKA
+from jdsim.measures.precision import Job, Ways, is_within_max_bytes, quickest_ways
 
 Collection = Sequence[Data] | Mapping[Hashable, Data] | Data
 
@@ -47,8 +54,8 @@ def pairwise(
         inputs_y: The same for `ys`, which otherwise use `inputs`.
         measure: Any measure, with its options.
         mask: Which rows count, for the CKA family.
-        precision: `"fast"` multiplies in bfloat16 on an accelerator, as `sweep` does, and moves a
-            score by under 1e-3. On a CPU that gains nothing, so it is the same as `"exact"`.
+        precision: The most by which a score may be off, as for `sweep`. Traced arrays are scored
+            exactly, since the quickest way depends on their values: see `fingerprint`.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
     >>> layers = [jnp.tanh(inputs), inputs**2, jax.nn.relu(inputs[:, :5])]
@@ -56,7 +63,7 @@ def pairwise(
     (2, 3)
     """
     check_measure(measure)
-    engine.check_precision(precision)
+    bound = engine.bound_of(precision)
     if not measure.deconfounded:
         inputs = inputs_y = None
     given = _operands(measure, "xs", xs, "inputs", inputs)
@@ -67,26 +74,50 @@ def pairwise(
         given += _operands(
             measure, "ys", xs if ys is None else ys, *confounder, list(xs) if borrows else ()
         )
-    operands, mask = checks.operands(measure, given, mask)
+    operands, mask = checks.shapes(measure, given, mask)
+    if bound and not is_traced([mask, *((o.data, o.inputs) for o in operands)]):
+        ways = _quickest_ways(measure, bound, operands, count)
+        if ways and (stacks := _within_bound(ways, operands, mask)):
+            return _table(ways[0], stacks, count)
+    return _table(measure, _prepare(measure, operands, mask, count), count)
 
-    prepared = once_each(
-        lambda z: steps.prepare_inputs(measure, z, mask), (s.inputs for s in operands)
+
+def _prepare(measure: Measure, operands: list[Operand], mask: Mask, split: int = 0) -> list[Stack]:
+    ready = checks.on_device(measure, operands, mask)
+    return stacking.prepare(
+        measure, stacking.with_prepared_inputs(measure, ready, mask), mask, split
     )
-    operands = [operand._replace(inputs=z) for operand, z in zip(operands, prepared, strict=True)]
 
-    # Operands of one shape and confounder share a program, on whichever side they are. But parting
-    # its result is a copy, which n×n matrices are spared.
-    groups = defaultdict(list)
-    for index, (_, x, _, z) in enumerate(operands):
-        is_dense = measure.estimate_cost(len(x), width(x), width(z)).is_dense
-        groups[x.shape, x.dtype, identity(z), is_dense and index < count].append(index)
-    # The engine is quickest with stacks of one shape next to each other.
-    members = tuple(tuple(groups[key]) for key in sorted(groups, key=lambda key: key[0]))
-    stacks = [
-        steps.prepare_stack(measure, [operands[i].data for i in m], operands[m[0]].inputs, mask)
-        for m in members
-    ]
-    return _table(_Layout(measure, precision, members, count), stacks)
+
+def _quickest_ways(measure: Measure, bound: float, operands: list[Operand], count_x: int) -> Ways:
+    layers = [checks.sizes_of(o.data, o.inputs) for o in operands]
+    cells = count_x * (len(operands) - count_x) or count_x**2 / 2
+    job = Job(layers, len({identity(o.inputs) for o in operands}), cells)
+
+    def fits(way: Measure) -> bool:
+        return all(is_within_max_bytes(way, sizes) for sizes in set(layers))
+
+    ways = quickest_ways(measure, bound, job, [o.inputs for o in operands], fits)
+    return tuple(filter(fits, ways))
+
+
+def _within_bound(ways: Ways, operands: list[Operand], mask: Mask) -> list[Stack]:
+    """Each layer by the first way that keeps the bound, or nothing if some layer has none."""
+    done, left = [], list(range(len(operands)))
+    for way in ways:
+        stacks = with_threads_for(way, partial(_prepare, way, [operands[i] for i in left], mask))
+        indices, left = left, []
+        for members, values in stacks:
+            if is_traced(values):
+                return []
+            own, is_rough = np.take(indices, members), np.asarray(is_too_rough(values))
+            left += own[is_rough].tolist()
+            kept = jax.tree.map(itemgetter(~is_rough), values) if is_rough.any() else values
+            done += [] if is_rough.all() else [Stack(tuple(own[~is_rough].tolist()), kept)]
+        if not left:
+            return done
+        left.sort()
+    return []
 
 
 def _operands(
@@ -96,7 +127,7 @@ def _operands(
     inputs_name: str,
     inputs: Collection,
     listed_for: Sequence = (),
-) -> list[checks.Operand]:
+) -> list[Operand]:
     """Each representation with its confounder."""
     if not isinstance(many, Mapping | Sequence):
         # The members of a labelled stack keep their labels.
@@ -111,27 +142,30 @@ def _operands(
         raise ValueError(f"{name} is empty. Pass at least one representation.")
     confounders = checks.for_each(inputs, inputs_name, name, list(named), listed_for)
     pairs = zip(named.items(), confounders, strict=True)
-    return [checks.Operand(f"{name}[{key!r}]", x, *confounder) for (key, x), confounder in pairs]
+    return [Operand(f"{name}[{key!r}]", x, *confounder) for (key, x), confounder in pairs]
 
 
 class _Layout(NamedTuple):
     measure: Measure
-    precision: Precision
     # The number of the operand in each place of each stack. Those under `count_x` are the xs.
     members: tuple[tuple[int, ...], ...]
     count_x: int
 
 
+def _table(measure: Measure, stacks: list[Stack], count_x: int) -> Float[Array, "M N"]:
+    members, values = zip(*stacks, strict=True)
+    return _compiled_table(_Layout(measure, members, count_x), list(values))
+
+
 @steps.step
-def _table(layout: _Layout, stacks: list[Prepared]) -> Float[Array, "M N"]:
-    measure, precision, members, count = layout
+def _compiled_table(layout: _Layout, stacks: list[Prepared]) -> Float[Array, "M N"]:
+    measure, members, count = layout
     left, right = [], []
     for stack, own in zip(stacks, members, strict=True):
         xs = sum(index < count for index in own)
         left += [engine.part(stack, 0, xs)] if xs else []
         right += [engine.part(stack, xs, len(own) - xs)] if xs < len(own) else []
-    table = engine.fast_table if precision == "fast" else engine.table
-    scores = table(measure, left, right or None)
+    scores = engine.table(measure, left, right or None)
     order = np.concatenate(members)
     rows, columns = np.argsort(order[order < count]), np.argsort(order[order >= count])
     return scores[np.ix_(rows, columns if right else rows)]

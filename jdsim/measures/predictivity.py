@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,24 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jdsim.core.arguments import Checked, Data, working_dtype
+from jdsim.core.arguments import Checked, Data, width, working_dtype
+from jdsim.core.data_checks import deviations, excess, library, quantile, refuse_if, spaced
 from jdsim.core.data_kinds import CenteredFeatures, Indices
 from jdsim.core.embeddings import FiniteEmbeddings, Reorder
-from jdsim.core.groups import group_numbers
+from jdsim.core.groups import carried_groups, group_numbers
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Traits, later_option
+from jdsim.core.protocol import Traits
 from jdsim.core.row_labels import RowLabels
 from jdsim.linalg.normalize import Flag, Mask
 from jdsim.linalg.ridge import Axes, Block, Fit, GroupFit, group_blocks, principal_axes
 
 # Far below any resolved variance, so it gives the limit: least squares of the least norm.
 _NO_RIDGE = 1e-20
-# In float32, a row this many times the others spoils the third digit: alone, and in a group.
-_MASSIVE, _MASSIVE_IN_GROUP = 5e4, 100
-# Near-duplicates are sought for this many rows, and judged against this far a neighbour.
-_PROBES, _NEIGHBOUR = 128, 32
-# Fewer features cannot learn single rows by heart, and have close rows by chance.
-_MIN_WIDTH = 8
+# In float32, a row this many times the others spoils the third digit: alone, in a group, and in a
+# group under a fixed ridge, which may be far too small for it.
+_MASSIVE, _MASSIVE_IN_GROUP, _MASSIVE_AT_FIXED_RIDGE = 5e4, 1000, 100
+# Repeats are sought for this many rows, among their nearest neighbours, in this many columns.
+_PROBES, _NEIGHBOURS, _COLUMNS = 128, 32, 2048
+# With fewer features than this, or than this share of the rows, a fit cannot learn rows by heart.
+_MIN_WIDTH, _MIN_SHARE = 8, 0.01
+# By chance, about a tenth of the rows seem to have a repeat.
+_MAX_REPEATED = 0.3
+_ADVICE = (
+    "A row that is left out is then predicted from its repeats, so unrelated layers score high. "
+    "Pass Predictivity(groups=...) with each row's stimulus, or groups=False if the rows are "
+    "separate examples. On the command line those are --groups and --no-groups."
+)
 
 
 class _Grouped(NamedTuple):
@@ -62,11 +70,13 @@ class _Groups(tuple):
 
 @dataclass(frozen=True)
 class _GroupedFeatures(CenteredFeatures):
-    """Features whose row labels must agree with those of a Series of groups."""
+    """Features whose row labels must agree with those of a Series of groups, or not repeat."""
 
     groups: Any = field(compare=False)
 
     def accept(self, value: Data, name: str) -> Checked:
+        if self.groups is None and carried_groups(value) is not None:
+            raise ValueError(f"the rows of {name} are labelled as repeats or groups. {_ADVICE}")
         labels = RowLabels()
         labels.check(value, name)
         labels.check(self.groups, "groups")
@@ -89,7 +99,8 @@ class Predictivity(Measure):
             scikit-learn's `alpha` is `ridge * ‖X‖²`. 0 is least squares. By default it is the one
             with the least leave-one-out error among 17 tried, from 1e-10 to 100.
         groups: One label for each row, such as its stimulus or its sentence. Whole groups are then
-            left out. Without it, repeats of a row give that row away, and there is a warning.
+            left out. Without it a layer whose rows nearly repeat is refused, as the repeats of a
+            row would give it away. False leaves out single rows even so.
 
     >>> x = jax.random.normal(jax.random.key(0), (500, 4))
     >>> print(f"{Predictivity()(x, x[:, :2]):.1f} {Predictivity()(x[:, :2], x):.1f}")
@@ -97,7 +108,7 @@ class Predictivity(Measure):
     """
 
     ridge: float | None = None
-    groups: Data = later_option(None)
+    groups: Data = None
 
     score_range = -math.inf, 1.0
 
@@ -106,7 +117,7 @@ class Predictivity(Measure):
         ridge = 0 if self.ridge is None else self.ridge
         if not (isinstance(ridge, numbers.Real) and 0 <= float(ridge) < math.inf):
             raise ValueError(f"ridge is {ridge!r}, but must be a number from 0 up, or None.")
-        if not isinstance(self.groups, _Groups | None):
+        if self.groups is not False and not isinstance(self.groups, _Groups | None):
             groups = _Groups(group_numbers(self.groups, np.size(self.groups)).tolist())
             if not any(groups):
                 raise ValueError("groups has only one label, so no rows are left to fit on.")
@@ -115,7 +126,7 @@ class Predictivity(Measure):
 
     def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> Axes | _Grouped:
         axes = principal_axes(x, mask)
-        if self.groups is None:
+        if not self.groups:
             return axes
         if len(self.groups) != len(x):
             raise ValueError(
@@ -126,50 +137,53 @@ class Predictivity(Measure):
 
     def score(self, a: Any, b: Any) -> Float[Array, ""]:
         x, y = (getattr(side, "axes", side) for side in (a, b))
-        fit = Fit(x, y.scores) if self.groups is None else GroupFit(x, y.scores, a.blocks)
+        fit = GroupFit(x, y.scores, a.blocks) if self.groups else Fit(x, y.scores)
         ridge = fit.best_ridge() if self.ridge is None else max(self.ridge, _NO_RIDGE)
         return 1 - fit.error(ridge, x.scores, y.scores)
 
     def own_traits(self) -> Traits:
-        reads = CenteredFeatures() if self.groups is None else _GroupedFeatures(self.groups.given)
+        reads = _GroupedFeatures(self.groups and self.groups.given)
         return Traits(reads=reads, makes=_ManyAxes(), takes_mask=True)
 
-    def warn_about(self, layer: Checked, name: str) -> None:
-        rows = np.asarray(layer, np.float64).reshape(len(layer), -1)
-        # Rows of NaN or of zeros may be padding, which a mask leaves out.
-        rows = rows[np.isfinite(rows).all(1) & rows.any(1)]
-        if len(rows) < self.min_rows:
-            return
-        rows = rows - np.median(rows[:: -(-len(rows) // 15)], axis=0)
-        sizes = np.abs(rows).max(1)
-        excess = sizes.max() / np.median(sizes[sizes > 0]) if sizes.any() else 0
-        limit = _MASSIVE if self.groups is None else _MASSIVE_IN_GROUP
-        if working_dtype(layer) == np.float32 and excess > limit:
-            warnings.warn(
-                f"a row of {name} is {excess:,.0f} times the others, so float32 cannot give its "
-                "predictivity. Drop that row, or use float64 with jax_enable_x64.",
-                stacklevel=2,
-            )
-        if self.groups is None and _has_repeats(rows):
-            warnings.warn(
-                f"many rows of {name} nearly repeat. A row that is left out is then predicted from "
-                "its repeats, so unrelated layers score high. Pass Predictivity(groups=...) with "
-                "each row's stimulus, or average the repeats.",
-                stacklevel=2,
+    def check_layer(self, layer: Checked, name: str, mask: Mask) -> Checked:
+        def is_massive(ratio: float) -> str:
+            return (
+                f"a row of {name} is {ratio:,.0f} times the others, so float32 cannot give its "
+                "predictivity. Drop that row, or use float64 with jax_enable_x64."
             )
 
+        def repeats(share: float) -> str:
+            return f"{share:.0%} of the rows of {name} nearly repeat. {_ADVICE}"
 
-def _has_repeats(rows: Float[np.ndarray, "n p"]) -> bool:
-    """Whether a fifth of the rows have a neighbour far nearer than their other neighbours."""
-    # One-hot labels repeat by design.
-    if rows.shape[1] < _MIN_WIDTH or (np.count_nonzero(rows, axis=1) <= 2).all():
-        return False
-    # Beside one massive column, all rows would lie on a line, and so be close by chance.
-    # A column's size is taken from below its top, which one massive row would set.
-    high, largest = np.quantile(np.abs(rows), [0.9, 1], axis=0, method="lower")
-    rows = rows / np.select([high > 0, largest > 0], [high, largest], 1)
-    probes, norms = slice(None, None, -(-len(rows) // _PROBES)), np.sum(rows**2, axis=1)
+        if self.groups is None and width(layer) >= max(_MIN_WIDTH, _MIN_SHARE * len(layer)):
+            layer = refuse_if(layer, _share_repeated, repeats, above=_MAX_REPEATED, mask=mask)
+        if working_dtype(layer) == np.float64:
+            return layer
+        in_group = _MASSIVE_IN_GROUP if self.ridge is None else _MASSIVE_AT_FIXED_RIDGE
+        limit = in_group if self.groups else _MASSIVE
+        return refuse_if(layer, excess, is_massive, False, above=limit, mask=mask)
+
+
+def _share_repeated(x: Any) -> Any:
+    """The share of rows whose few nearest neighbours are set apart from all the next ones."""
+    xp, flat, probes = library(x), x.reshape(len(x), -1), spaced(len(x), _PROBES)
+    rows, counts = deviations(flat[:, spaced(flat.shape[1], _COLUMNS)])
+    # Beside one massive column, all rows would lie on a line, so such columns are scaled down.
+    sizes = xp.sort(abs(rows[probes]), axis=0)
+    usual = quantile(sizes[-1], sizes[-1] > 0)
+    rows = rows / xp.maximum(sizes[len(sizes) * 9 // 10 - 1], usual)
+    norms = xp.where(counts, (rows**2).sum(1), np.inf)
     squared = norms[probes, None] + norms - 2 * rows[probes] @ rows.T
-    far = max(1, min(_NEIGHBOUR, len(rows) // 2))
-    nearest, usual = np.partition(squared, [1, far])[:, [1, far]].T
-    return np.mean(nearest + 1e-12 < 0.1 * usual) > 0.2
+
+    last = max(2, min(_NEIGHBOURS, len(x) // 2))
+    nearest = xp.sort(xp.partition(squared, last, axis=1)[:, : last + 1], axis=1)
+    # A larger set of close rows is a cluster, unless they are equal.
+    inner, outer = nearest[:, 1 : last // 2 + 1], nearest[:, 2 : last // 2 + 2]
+    is_copy = (inner <= 0.01 * outer).any(1) | (outer[:, -1] <= 1e-5 * norms[probes])
+    # Noisy repeats are not much nearer than the others, but a gap follows them. Fewer neighbours
+    # leave wider gaps by chance.
+    rest = (nearest[:, -1:] - outer) * (_NEIGHBOURS / last) ** 2
+    is_repeated = (is_copy | (outer - inner > rest)[:, :-1].any(1)) & xp.isfinite(nearest[:, -1])
+    # One-hot labels repeat by design, and a constant layer has no score in any case.
+    is_exempt = ((flat[probes] != 0).sum(1) <= 2).all() | (norms[probes] == 0).all()
+    return ~is_exempt * is_repeated.sum() / xp.maximum(counts[probes].sum(), 1)

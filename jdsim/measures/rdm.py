@@ -1,8 +1,6 @@
 """Precomputed distances as brain researchers hold them: square or condensed, or beside features."""
 
-import warnings
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -12,28 +10,24 @@ from jaxtyping import Array, Bool, Float
 
 from jdsim.core.arguments import (
     Checked,
+    CheckedMask,
     Data,
     as_filled,
     as_matrix,
     as_rows,
     check_fits,
-    is_concrete,
 )
 from jdsim.core.conversion import for_device
-from jdsim.core.data_kinds import Features, Indices, leading_block
-from jdsim.core.matrices import condensed_rows, could_be_stack, is_stack
+from jdsim.core.data_checks import is_concrete
+from jdsim.core.data_kinds import Features, Indices
+from jdsim.core.matrices import check_distances, condensed_rows, could_be_stack, is_stack
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import angular_distances, squared_distances
 from jdsim.linalg.guards import sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, zero_unless_finite
+from jdsim.linalg.sharding import compiled
 
 Distance = Literal["sqeuclidean", "euclidean", "cosine", "correlation", "precomputed"]
-
-# Shorter vectors are too often features.
-_MIN_CONDENSED_ROWS = 8
-_TIE_SAMPLE_ROWS = 48
-# The chance that two distances are equal, above which ties bias Spearman after a regression.
-_MANY_TIES = 0.05
 
 
 def scaled_distances(
@@ -96,24 +90,8 @@ class Distances(Features):
     def take_rows(self, x: Any, rows: Indices) -> Any:
         return x[rows[:, None].clip(max=rows), rows[:, None].clip(min=rows)]
 
-    def warn_about(self, array: Checked, name: str) -> None:
-        block = leading_block(array)
-        above = np.triu_indices(len(block), 1)
-        upper, lower = block[above], block.T[above]
-        present = np.isfinite(upper) & np.isfinite(lower)
-        size = np.abs(upper[present]).max(initial=0)
-        if lower[present].any() and (abs(upper[present] - lower[present]) > 1e-3 * size).any():
-            warnings.warn(
-                f"{name} is not symmetric, and only its upper triangle is read. To use both "
-                "halves, pass its mean with its transpose.",
-                stacklevel=2,
-            )
-        elif np.mean(np.diagonal(block)[above[0]] > np.maximum(upper, 0)) > 0.9:
-            warnings.warn(
-                f"{name} is largest on its diagonal, so it looks like similarities, which score "
-                "about -1 against the distances they stand for. Pass 1 minus it.",
-                stacklevel=2,
-            )
+    def check_values(self, array: Checked, name: str, mask: CheckedMask) -> Checked:
+        return check_distances(array, name)
 
 
 def _square(condensed: Checked, n: int) -> Checked:
@@ -123,42 +101,9 @@ def _square(condensed: Checked, n: int) -> Checked:
     return xp.where(np.eye(n, dtype=bool), condensed.dtype.type(0), condensed[places + places.T])
 
 
-@partial(jax.jit, static_argnums=1)
+@compiled(1)
 def _of_features(x: Checked, distance: Distance) -> Float[Array, "n n"]:
     rows, finite = zero_unless_finite(as_matrix(x))
     matrix, _, usable = scaled_distances(rows, distance)
     # NaN would only mark these pairs as missing.
     return jnp.where(finite & usable.all(), matrix, jnp.inf)
-
-
-def warn_if_condensed(array: Checked, name: str) -> None:
-    is_long_vector = array.ndim == 1 and condensed_rows(len(array)) >= _MIN_CONDENSED_ROWS
-    if is_long_vector and not (np.asarray(array) < 0).any():
-        warnings.warn(
-            f"{name} is read as {len(array)} examples of one feature, but could be the condensed "
-            f"distances of {condensed_rows(len(array))}. If so pass distance='precomputed', and if "
-            f"not {name}[:, None].",
-            stacklevel=2,
-        )
-
-
-def warn_if_tied(array: Checked, name: str, *, is_square: bool) -> None:
-    """Judged on a few rows."""
-    rows = np.arange(0, len(array), -(-len(array) // _TIE_SAMPLE_ROWS))
-    sample, above = np.asarray(array)[rows], np.triu_indices(len(rows), 1)
-    if is_square:
-        values = sample[:, rows][above]
-    else:
-        flat = sample.reshape(len(rows), -1).astype(np.float64)
-        with np.errstate(all="ignore"):
-            values = np.concatenate(
-                [((flat[i + 1 :] - row) ** 2).sum(1) for i, row in enumerate(flat)]
-            )
-    counts = np.unique(values[np.isfinite(values)], return_counts=True)[1]
-    if len(counts) > 1 and np.sum(counts * (counts - 1)) > _MANY_TIES * counts.sum() ** 2:
-        warnings.warn(
-            f"many distances of {name} are equal. The confounder breaks those ties alike on both "
-            "sides, so Spearman after the regression invents correlation. Use "
-            "correlation='partial_spearman'.",
-            stacklevel=2,
-        )

@@ -1,40 +1,40 @@
 """Representational similarity analysis, plain and deconfounded."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jdsim import equations
-from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, Data, check_choice, check_flags
-from jdsim.core.confounders import Confounders, members_of
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags
+from jdsim.core.confounders import Confounders, map_members, members_of
 from jdsim.core.costs import Cost
 from jdsim.core.data_kinds import EuclideanFeatures, Features
 from jdsim.core.embeddings import Matrices, Reorder
 from jdsim.core.measure import Measure
-from jdsim.core.protocol import Traits, cost_option, later_option
+from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import fold_triangle, unfold_triangle
 from jdsim.linalg.forms import Dense, Form, Normed, densify
-from jdsim.linalg.guards import above_noise
+from jdsim.linalg.guards import above_noise, divide_or_zero, redo_if, scrambled
 from jdsim.linalg.normalize import Flag, Mask, rescale
 from jdsim.linalg.products import dot
 from jdsim.linalg.regression import Regression, fitted_mixture, subtract_mean
-from jdsim.linalg.rounding import scrambled
-from jdsim.measures.rdm import (
-    Distance,
-    Distances,
-    scaled_distances,
-    warn_if_condensed,
-    warn_if_tied,
-)
+from jdsim.measures.rdm import Distance, Distances, scaled_distances
 
 Correlation = Literal["spearman", "pearson", "rho_a", "partial_spearman"]
 Ranking = Literal["auto", "device"]
 Triangle = Float[Array, "i j"]
 # Which pairs have a distance, or None where all must.
 Present = Bool[Array, "i j"] | None
+
+# Ties are counted among so many distances. They tie within this share of their spread.
+_TIE_SAMPLE, _TIE_WIDTH = 400, 1e-2
+# Ties may add this much to Spearman's correlation of two residuals.
+_MAX_TIE_BIAS = 0.01
 
 
 class _Pairs(NamedTuple):
@@ -66,6 +66,23 @@ def _same(a: Present, b: Present) -> Flag:
     return True if a is None or b is None else (a == b).all()
 
 
+def _some_of(values: Triangle) -> Float[Array, " sample"]:
+    # A stride of about the golden ratio follows no period of the rows.
+    places = np.unique((np.arange(_TIE_SAMPLE) * 0.618034 % 1 * values.size).astype(int))
+    return values[np.unravel_index(places, values.shape)]
+
+
+def _tie_bias(values: Triangle, present: Present) -> Float[Array, ""]:
+    """The share of the ranks' variance that lies within ties, from a sample of the distances."""
+    sample = _some_of(values if present is None else jnp.where(present, values, jnp.nan))
+    # Beside a few huge distances the spread says nothing of the small ones.
+    width = _TIE_WIDTH * jnp.minimum(jnp.nanstd(sample), abs(sample))
+    counted = ~jnp.isnan(sample)
+    others = (abs(sample[:, None] - sample) <= width).sum(0) - counted
+    # That share is the chance that three distances tie, so count the triples.
+    return jnp.sum(others * (others - 1.0)) / counted.sum().astype(values.dtype) ** 3
+
+
 def _checksum(present: Bool[Array, "i j"]) -> Array:
     """Equal for equal patterns, so that a table need not compare them pair by pair."""
     return jnp.where(present, 0, scrambled(present.shape)).sum(dtype=jnp.uint32)
@@ -91,7 +108,7 @@ class DistanceMeasure(Measure):
     distance: Distance = "sqeuclidean"
     correlation: Correlation = "spearman"
     ranking: Ranking = cost_option("auto")
-    features: Distance | None = later_option(None)
+    features: Distance | None = None
 
     symmetric = True
     score_range = -1.0, 1.0
@@ -118,20 +135,31 @@ class DistanceMeasure(Measure):
         if self.distance == "precomputed" and not isinstance(x, ColumnSum):
             present = ~jnp.isnan(folded := fold_triangle(x))
             return _Pairs(rescale(jnp.where(present, folded, 0)), present, True)
+        if len(x.shape) == 3:
+            return self._pairs_in_tiles(cast(Array, x))
         matrix, _, has_distances = scaled_distances(x, self.distance)
         return _Pairs(fold_triangle(matrix), None, has_distances.all())
+
+    def _pairs_in_tiles(self, tiles: Float[Array, "tiles height p"]) -> _Pairs:
+        """Only those within each tile of rows, which a fingerprint samples."""
+        of_each = jax.vmap(lambda x: scaled_distances(x, self.distance))
+        matrices, scales, has_distances = map(jnp.asarray, of_each(tiles))
+        power = 2 if self.distance == "sqeuclidean" else 1
+        to_common = (scales.min() / scales.reshape(-1, 1, 1)) ** power
+        values = jax.vmap(fold_triangle)(matrices) * to_common
+        return _Pairs(values.reshape(-1, values.shape[2]), None, has_distances.all())
 
     def _ranks(self, values: Triangle, present: Present) -> Triangle:
         return equations.centered_ranks(values, present, use_host=self.ranking == "auto")
 
-    def _standardize(self, values: Triangle, source: _Pairs) -> Normed:
+    def _standardize(self, values: Triangle, source: _Pairs, *, is_ranked: bool = False) -> Normed:
         """Rank and centre `values`, which are what is left of the distances `source`."""
         present, centered = source.present, _centered(values, source.present)
         defined = above_noise(dot(centered, centered), dot(source.values, source.values))
-        if self._ranks_last:
+        if self._ranks_last and not is_ranked:
             centered = self._ranks(values, present)
         size = dot(centered, centered)
-        if self.correlation == "rho_a":
+        if self.correlation == "rho_a" and not is_ranked:
             # The squared norm of ranks without ties.
             count = jnp.asarray(
                 float(values.size) if present is None else present.sum(), size.dtype
@@ -156,11 +184,6 @@ class DistanceMeasure(Measure):
             # Sums of ranks are multiples of a half. Rounding to those keeps their ties.
             mean = jnp.round(2 * ((mean.size if present is None else present.sum()) - 1) * mean)
         return self._standardize(mean, _Pairs(mean, present, True))
-
-    def warn_about(self, layer: Checked, name: str) -> None:
-        warn_if_condensed(layer, name)
-        if self.deconfounded and self._ranks_last:
-            warn_if_tied(layer, name, is_square=self.data_kind.is_square)
 
     def _distance_traits(self) -> Traits:
         reads = EuclideanFeatures() if "euclidean" in self.distance else Features()
@@ -195,13 +218,13 @@ class DRSA(DistanceMeasure):
     """The options of `drsa` as an object, to prepare once and compare many times.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (100, 8))
-    >>> measure = DRSA(intercept=True)
+    >>> measure = DRSA()
     >>> a = measure.prepare(inputs**2, measure.prepare_inputs(inputs))
     >>> print(f"{measure.compare(a, a):.2f}")
     1.00
     """
 
-    intercept: bool = False
+    intercept: bool = True
 
     deconfounded = True
 
@@ -217,11 +240,43 @@ class DRSA(DistanceMeasure):
         return _Inputs(together, first.present), usable
 
     def embed(self, x: Rows, confounder: _Inputs) -> Normed:  # type: ignore[override]
-        pairs, rest, _ = self._fit(x, confounder)
-        return self._standardize(rest, pairs)
+        pairs, rest, _ = self._fit(self._regressed(x), confounder)
+        value = self._standardize(rest, pairs)
+        if not (self._ranks_last and self.intercept):
+            return value
+
+        def ranked(member: Dense) -> Dense:
+            return Dense(self._ranked(_Pairs(member.matrix, confounder.present, True)).values)
+
+        def ranked_first(unused: Normed) -> Normed:
+            inputs = confounder._replace(distances=map_members(ranked, confounder.distances))
+            ranks, rest, _ = self._fit(self._ranked(pairs), inputs)
+            return self._standardize(rest, ranks, is_ranked=True)
+
+        # Any slope, however small, puts tied distances in the order of the confounder's. That
+        # happens on both sides, so their ranks would correlate. Ranking first keeps the ties.
+        return redo_if(_tie_bias(pairs.values, pairs.present) > _MAX_TIE_BIAS, ranked_first, value)
+
+    def slope_effects(
+        self, x: Rows, confounder: _Inputs, value: Normed
+    ) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        """What it does to the ranks `value` that the slope was fitted on a sample of the pairs.
+
+        Returns how far one standard error of the slope turns them, and their correlation with the
+        confounder. A score moves by the first of one layer times the second of the other.
+        """
+        pairs, rest, (k0, _) = self._fit(self._regressed(x), confounder)
+        z = subtract_mean(densify(k0))
+        unit = z * equations.normed(Dense(z), dot(z, z), True).weight
+        shift = jnp.sqrt(dot(rest * unit, rest * unit) / rest.size)
+        # Ranks feel that shift against the typical residual, however large a few others are.
+        low, high = jnp.quantile(_some_of(rest), np.array([0.16, 0.84], rest.dtype))
+        is_ranked_first = self.intercept & (_tie_bias(pairs.values, None) > _MAX_TIE_BIAS)
+        turn = jnp.where(is_ranked_first, 0, divide_or_zero(2 * shift, high - low))
+        return turn, abs(dot(densify(value.form), unit)) * value.weight
 
     def fit_regression(self, x: Rows, confounder: _Inputs) -> Regression:
-        pairs, rest, (k0, weights) = self._fit(x, confounder)
+        pairs, rest, (k0, weights) = self._fit(self._regressed(x), confounder)
         centered = subtract_mean(rest)
         return Regression(
             Dense(pairs.values),
@@ -232,13 +287,15 @@ class DRSA(DistanceMeasure):
             intercept=self.intercept or self._ranks_first,
             u_centered=False,
             kept=dot(centered, centered),
-            positive_trace=None,
+            dropped_mass=0.0,
             usable=pairs.usable & (pairs.present is None or pairs.present.all()),
         )
 
-    def _fit(self, x: Rows, confounder: _Inputs) -> tuple[_Pairs, Triangle, tuple[Form, Array]]:
+    def _fit(
+        self, pairs: _Pairs, confounder: _Inputs
+    ) -> tuple[_Pairs, Triangle, tuple[Form, Array]]:
         """The distances, their residual, and what they were regressed on."""
-        values, present, usable = self._regressed(x)
+        values, present, usable = pairs
 
         def as_fitted(form: Form) -> Form:
             if not (self.intercept or self._ranks_first):
@@ -254,9 +311,10 @@ class DRSA(DistanceMeasure):
         return _Pairs(values, present, usable), rest, fitted
 
     def _regressed(self, x: Rows) -> _Pairs:
-        pairs = values, present, _ = self._pairs(x)
-        if not self._ranks_first:
-            return pairs
+        return self._ranked(self._pairs(x)) if self._ranks_first else self._pairs(x)
+
+    def _ranked(self, pairs: _Pairs) -> _Pairs:
+        values, present, _ = pairs
         ranked = self._ranks(values, present) + (0.5 if present is None else present / 2)
         # Ranks would turn the rounding among equal distances into an order.
         return pairs._replace(values=jnp.where(_varies(values, present), ranked, 0))
@@ -321,7 +379,7 @@ def drsa(
     *,
     distance: Distance = "sqeuclidean",
     correlation: Correlation = "spearman",
-    intercept: bool = False,
+    intercept: bool = True,
     features: Distance | None = None,
     ranking: Ranking = "auto",
     max_bytes: float = DEFAULT_MAX_BYTES,
@@ -336,16 +394,17 @@ def drsa(
         x, y: One row per example, in the same order. Further axes are flattened.
         inputs: The confounder, or `Confounders` of several. Raw or prepared.
         inputs_y: A confounder of its own for `y`, such as its previous layer.
-        intercept: Also fit a constant. The paper does not, so both residuals keep a share of
-            -D⁰, and **independent data scores far above 0**. Pass True unless you need the
-            paper's number.
+        intercept: Also fit a constant. False is the paper's literal form, in which both residuals
+            keep a share of -D⁰, so that independent data scores far above 0.
         correlation: As for `rsa`, or `"partial_spearman"`: rank all distances, regress with an
-            intercept, and take Pearson's correlation. Use it where many distances are tied.
+            intercept, and take Pearson's correlation. With the intercept, a layer whose distances
+            are largely tied, as those of one-hot rows are, is always ranked first like that: the
+            slope would otherwise break the ties alike on both sides.
         distance, features, ranking, max_bytes: As for `rsa`.
 
     >>> x, y, inputs = jax.random.normal(jax.random.key(0), (3, 300, 32))
-    >>> print(f"{drsa(x, y, inputs):.1f} {abs(drsa(x, y, inputs, intercept=True)):.1f}")
-    0.4 0.0
+    >>> print(f"{abs(drsa(x, y, inputs)):.1f} {drsa(x, y, inputs, intercept=False):.1f}")
+    0.0 0.4
     """
     measure = DRSA(
         distance=distance,

@@ -1,10 +1,11 @@
-"""Published models in Flax NNX, and random copies of any Flax or PyTorch model."""
+"""Published models in Flax NNX, and random copies and checkpoints of any Flax or PyTorch model."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from jdsim.capturing.random_copies import add_noise, permute_weights, reinitialize, untrained
 from jdsim.models.tokenizer import Tokenizer
+from jdsim.models.training_run import checkpoints
 from jdsim.stats.random_networks import random_network_scores
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ __all__ = [
     "ResNet",
     "Tokenizer",
     "add_noise",
+    "checkpoints",
     "permute_weights",
     "random_network_scores",
     "reinitialize",

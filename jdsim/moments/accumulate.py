@@ -27,12 +27,13 @@ from jdsim.core.conversion import for_device
 from jdsim.core.measure import Measure
 from jdsim.core.row_labels import RowLabels
 from jdsim.linalg.normalize import Mask
+from jdsim.linalg.sharding import compiled
 from jdsim.measures.dcka import DCKA
 from jdsim.moments import sums
 from jdsim.moments.scores import Contents, scores
-from jdsim.storage.grid import Match
-from jdsim.storage.sources import stand_in
 from jdsim.sweeps.entries import Request, gather
+from jdsim.sweeps.grid import Match
+from jdsim.sweeps.sources import stand_in
 
 # A sum and its rounding, in the old state, the batch and the new state.
 _STATE_COPIES = 6
@@ -194,7 +195,7 @@ def batch_arrays(
 _merge = jax.jit(sums.merge)
 
 
-@jax.jit
+@compiled()
 def add_rows(state: State, arrays: list[Checked], mask: Mask) -> State:
     dtype = state.moments.rows.value.dtype
     matrices = [as_matrix(array).astype(dtype) for array in arrays]

@@ -1,7 +1,6 @@
 """Scores from moments: the core prepares a few made-up rows that have the same moments."""
 
 import dataclasses
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -17,9 +16,10 @@ from jdsim.linalg.decompose import ridged_root, solve_triangular
 from jdsim.linalg.guards import NOISE_ROUNDINGS, eps
 from jdsim.linalg.products import matmul
 from jdsim.linalg.routes import platform
+from jdsim.linalg.sharding import compiled
 from jdsim.measures.cka import CKA
 from jdsim.moments import sums
-from jdsim.storage.grid import Grid
+from jdsim.sweeps.grid import Grid
 
 Group = tuple[int, ...]
 
@@ -101,7 +101,7 @@ def _padded_widths(own: dict[Group, list[int]]) -> dict[Group, tuple[int, ...]]:
     return padded
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@compiled(0, 1)
 def _summarize(
     measure: Measure, widths: tuple[int, ...], joint: Float[Array, "m m"], usable: Bool[Array, ""]
 ) -> _Summary:

@@ -15,10 +15,11 @@ from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked
 from jdsim.core.conversion import fits_float32, for_device, offsets, without
 from jdsim.core.measure import Measure
 from jdsim.core.options import attributes
+from jdsim.linalg.devices import to_numpy
 from jdsim.measures.dcka import DCKA
 from jdsim.moments import accumulate
 from jdsim.moments.scores import Contents, scores
-from jdsim.storage.grid import Match, warn_undefined
+from jdsim.sweeps.grid import Match, warn_undefined
 
 if TYPE_CHECKING:
     import xarray
@@ -94,10 +95,11 @@ def _chunks(
     shifts: dict[str, np.ndarray] = {}
 
     def converted(array: Checked, name: str) -> np.ndarray:
+        array = to_numpy(array)
         # All batches lose the offsets of the first, which float32 would otherwise round.
         if name not in shifts:
             shifts[name] = np.zeros(()) if fits_float32(array) else offsets(array)
-        return np.asarray(for_device(without(np.asarray(array), shifts[name]), name))
+        return np.asarray(for_device(without(array, shifts[name]), name))
 
     for batch in batches:
         given = accumulate.batch_arrays(contents, *batch)

@@ -76,14 +76,20 @@ def regress(
     return slopes, (target - columns @ slopes).reshape(k.shape)
 
 
+def debiased_residual(k: Values, members: list[Values]) -> Values:
+    slopes = regress(u_center(k), list(map(u_center, members)), non_negative=True)[0]
+    return center(k - np.tensordot(slopes, members, 1))
+
+
 def project_psd(m: Values) -> Values:
     values, vectors = np.linalg.eigh(m)
     return (vectors * np.maximum(values, 0)) @ vectors.T
 
 
-def kept(x: Values, inputs: Any) -> float:
-    k = gram(x)
-    return float(np.linalg.norm(project_psd(deconfound(k, gram(inputs)))) / np.linalg.norm(k))
+def kept(x: Values, inputs: Any, *, debiased: bool = False) -> float:
+    k, k0 = gram(x), gram(inputs)
+    rest = project_psd(debiased_residual(k, [k0]) if debiased else deconfound(k, k0))
+    return float(np.linalg.norm(u_center(rest) if debiased else rest) / np.linalg.norm(k))
 
 
 def cka(x: Values, y: Values, *, debiased: bool = False, **kernel: Any) -> float:
@@ -106,12 +112,14 @@ def dcka(
     inputs_y: Any = None,
     *,
     psd: bool = True,
-    intercept: bool = False,
+    intercept: bool = True,
     debiased: bool = False,
     **kernel: Any,
 ) -> float:
     def side(a: Values, z: Any) -> Values:
         k, *members = (gram(b, **kernel) for b in (a, *getattr(z, "members", [z])))
+        if debiased and psd:
+            return project_psd(debiased_residual(k, members))
         if debiased:
             k, *members = map(u_center, (k, *members))
         if hasattr(z, "members"):
@@ -141,6 +149,13 @@ def rsa(
     return correlate(triangle(x, distance), triangle(y, distance), correlation)
 
 
+def tied_triples(d: Values) -> float:
+    """The chance that three distances agree to 1% of their size, and of the spread of all."""
+    ordered, width = np.sort(d), 0.01 * np.minimum(d.std(), abs(d))
+    others = ordered.searchsorted(d + width, "right") - ordered.searchsorted(d - width) - 1.0
+    return np.sum(others * (others - 1)) / len(d) ** 3
+
+
 def drsa(
     x: Values,
     y: Values,
@@ -148,21 +163,24 @@ def drsa(
     inputs_y: Any = None,
     *,
     distance: str = "sqeuclidean",
-    intercept: bool = False,
+    intercept: bool = True,
     correlation: str = "spearman",
 ) -> float:
-    is_partial = correlation == "partial_spearman"
-
     def side(a: Values, z: Any) -> Values:
         d, *members = (triangle(b, distance) for b in (a, *getattr(z, "members", [z])))
-        if is_partial:
+        is_tied = intercept and correlation != "pearson" and tied_triples(d) > 0.01
+        if is_tied or correlation == "partial_spearman":
             d, *members = map(stats.rankdata, (d, *members))
-        if is_partial or hasattr(z, "members"):
-            return regress(d, members, intercept or is_partial)[1]
-        return deconfound(d, members[0], intercept)
+            return regress(d, members, True)[1]
+        if hasattr(z, "members"):
+            rest = regress(d, members, intercept)[1]
+        else:
+            rest = deconfound(d, members[0], intercept)
+        return rest if correlation == "pearson" else stats.rankdata(rest)
 
     own = inputs if inputs_y is None else inputs_y
-    return correlate(side(x, inputs), side(y, own), "pearson" if is_partial else correlation)
+    # Residuals that were not tied before have no ties, so "rho_a" is Spearman's too.
+    return correlate(side(x, inputs), side(y, own), "pearson")
 
 
 def centered(x: Values) -> Values:
@@ -239,7 +257,9 @@ def predictivity(x: Values, y: Values, *, ridge: float | None = None) -> float:
     return max(found.values())
 
 
-def residual_features(x: Values, inputs: Any, directions: int = 0) -> Values:
+def residual_features(
+    x: Values, inputs: Any, directions: int = 0, debiased: bool = False
+) -> Values:
     """B of `Deconfounded`."""
     k, *members = (gram(a) for a in (x, *getattr(inputs, "members", [inputs])))
     if directions:
@@ -249,7 +269,8 @@ def residual_features(x: Values, inputs: Any, directions: int = 0) -> Values:
         away = np.eye(len(k)) - span @ span.T
         k, *members = (away @ a @ away for a in (k, *members))
         members = [m * (np.trace(m) > 1e-9) for m in members]
-    values, vectors = np.linalg.eigh(regress(k, members, non_negative=True)[1] / np.trace(k))
+    rest = debiased_residual(k, members) if debiased else regress(k, members, non_negative=True)[1]
+    values, vectors = np.linalg.eigh(rest / np.trace(k))
     return (vectors * np.sqrt(np.abs(values)))[:, values > 1e-9][:, ::-1]
 
 
@@ -257,11 +278,13 @@ def score(measure: Any, x: Values, y: Values, inputs: Any = None, inputs_y: Any 
     """What one of jdsim's measures should give."""
     if hasattr(measure, "measure"):
         sides = (x, inputs), (y, inputs if inputs_y is None else inputs_y)
-        return score(measure.measure, *(residual_features(*s, measure.directions) for s in sides))
+        plain = measure.measure
+        debiased = getattr(plain, "kernel", None) == "linear" and plain.debiased
+        return score(plain, *(residual_features(*s, measure.directions, debiased) for s in sides))
     options = dataclasses.asdict(measure)
     if options.pop("groups", None):
         raise NotImplementedError("the reference leaves out single rows, and no groups.")
-    for unused in ("method", "ranking", "max_bytes", "features"):
+    for unused in ("method", "ranking", "max_bytes", "features", "max_chance", "max_rows"):
         options.pop(unused, None)
     confounders = (inputs, inputs_y) if measure.deconfounded else ()
     return globals()[type(measure).__name__.lower()](x, y, *confounders, **options)

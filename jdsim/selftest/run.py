@@ -2,7 +2,6 @@
 
 import dataclasses
 import importlib.metadata
-import itertools
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -18,12 +17,13 @@ from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
 from jdsim.core.version import __version__
 from jdsim.linalg.inner_table import Order, cheaper_order, multiply_adds
-from jdsim.linalg.products import matmul
+from jdsim.linalg.products import PRECISION, matmul
 from jdsim.measures.cca import CCA
 from jdsim.measures.cka import CKA
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.distance_correlation import DistanceCorrelation
+from jdsim.measures.fingerprint import fingerprint
 from jdsim.measures.mutual_knn import CKNNA, MutualKNN
 from jdsim.measures.predictivity import Predictivity
 from jdsim.measures.procrustes import Procrustes
@@ -43,11 +43,14 @@ _TIMED = [(1000, 512, 3072), (3000, 768, 768), (3000, 4096, 3072), (10_000, 512,
 # Layers on each side, rows and features.
 _SMALL_TABLES = [(8, 600, 64)]
 _TABLES = [(4, 20_000, 512), (32, 4000, 512)]
-_TABLE_BOUNDS = {"exact": 1e-5, "fast": 1e-3}
+_TABLE_BOUND = 1e-5
+# Enough rows to be folded at that precision, and more input features than directions are kept.
+_FOLDED, _PRECISION = (700, 32, 96), 0.05
 _GRADIENT_BOUND = 1e-3
 # No further timing starts after this, so that a slow device still ends in good time.
 _SECONDS = 240
 _CALLS = 3
+_SMALL_PRODUCT, _PRODUCT, _CHECKED_ROWS = 512, 4096, 32
 
 
 def _cases() -> Iterator[tuple[Measure, Size]]:
@@ -61,9 +64,11 @@ def _cases() -> Iterator[tuple[Measure, Size]]:
         DRSA(correlation="pearson"),
     ]
     others += [DRSA(correlation="partial_spearman"), Deconfounded(Procrustes(), directions=2)]
+    others += [dataclasses.replace(route, debiased=True) for route in routes]
     yield from ((measure, _NARROW) for measure in [*routes, *plain, *others])
     yield DCKA(), _WIDE
     yield DCKA(method="lowrank"), _ITERATED
+    yield DCKA(), _ITERATED
 
 
 def _made_up(n: int, p: int, p0: int) -> Arrays:
@@ -110,6 +115,21 @@ def _checks() -> Iterator[tuple[str, Size, float, Callable[[], tuple[float, floa
         ("stream", lambda: stream([(x, y, z)], progress=False).item(), z),
     ]:
         yield name, _NARROW, 1e-5, partial(_gap, score, reference.dcka(x, y, inputs))
+    arrays = _made_up(*_FOLDED)
+    for measure in (DCKA(debiased=True), DRSA()):
+        score, wanted = (
+            partial(_by_fingerprints, measure, *arrays),
+            reference.score(measure, *arrays),
+        )
+        yield f"fingerprints of {measure}", _FOLDED, _PRECISION, partial(_gap, score, wanted)
+
+
+def _by_fingerprints(measure: Measure, *arrays: Float[np.ndarray, "n _"]) -> float:
+    *layers, inputs = arrays
+    a, b = (
+        np.asarray(fingerprint(x, inputs, measure=measure, precision=_PRECISION)) for x in layers
+    )
+    return a @ b
 
 
 def _gap(score: Callable[[], Any], wanted: float) -> tuple[float, None]:
@@ -165,40 +185,54 @@ def _print_timings(sizes: list[Size], deadline: float) -> bool:
 
 
 def _print_tables(sizes: list[Size]) -> bool:
-    """Both orders of summation in both precisions, beside a plain float32 product."""
+    """Both orders of summation, beside a plain float32 product."""
     print("\nTables of CKA. Sizes here are layers on each side / rows / features.\n")
-    print("| size | order | precision | error | ms | GFLOP/s | of a plain product | |")
-    print("|" + " --- |" * 8)
+    print("| size | order | error | ms | GFLOP/s | of a plain product | |")
+    print("|" + " --- |" * 7)
     passed = True
     for size in sizes:
         count, n, p = size
         x, y, _ = _made_up(n, p, 64)
         scales = np.random.default_rng(0).uniform(0.5, 2, (count, p)).astype(np.float32)
-        exact = [steps.prepare_stack(CKA(), [a * s for s in scales], None, None) for a in (x, y)]
-        stacks = {"exact": exact, "fast": [engine.rounded(stack)[0] for stack in exact]}
+        stacks = [steps.prepare_stack(CKA(), [a * s for s in scales], None, None) for a in (x, y)]
         # The first and the last layer of each side stand for all.
         corners = np.ix_([0, -1], [0, -1])
         wanted = reference.narrow_cka(*([a * s for s in scales[[0, -1]]] for a in (x, y)))
         square = jax.device_put(np.ones((min(n, 4096),) * 2, np.float32))
         plain = 2 * len(square) ** 3 / _timed(partial(jax.jit(matmul), square, square))[2]
-        left, right = ([stack.value.form] for stack in exact)
-        for order, precision in itertools.product(get_args(Order), _TABLE_BOUNDS):
+        left, right = ([stack.value.form] for stack in stacks)
+        for order in get_args(Order):
             name = order + ", the choice" * (order == cheaper_order(left, right))
             program = jax.jit(partial(engine.table, CKA(), order=order))
             try:
-                scores, _, seconds = _timed(partial(program, *([s] for s in stacks[precision])))
+                scores, _, seconds = _timed(partial(program, *([s] for s in stacks)))
                 error = np.abs(np.asarray(scores)[corners] - wanted).max()
-                rate, is_right = (
-                    2 * multiply_adds(left, right)[order] / seconds,
-                    error <= _TABLE_BOUNDS[precision],
-                )
+                rate = 2 * multiply_adds(left, right)[order] / seconds
+                is_right = error <= _TABLE_BOUND
                 cells = f"{error:.0e} | {1000 * seconds:,.1f} | {rate / 1e9:,.0f} | "
                 cells += f"{rate / plain:.0%} | {'ok' if is_right else '**WRONG**'}"
             except Exception as failure:
                 is_right, cells = False, f"| | | | **FAILED**: {_brief(failure)}"
-            print(f"| {_label(size)} | {name} | {precision} | {cells} |", flush=True)
+            print(f"| {_label(size)} | {name} | {cells} |", flush=True)
             passed &= bool(is_right)
     return passed
+
+
+def _print_products(size: int) -> None:
+    """jdsim multiplies at HIGHEST. Six bfloat16 passes may be as exact, and on a GPU quicker."""
+    print(f"\nA product of size {size:,}.\n")
+    print("| precision | error | ms | GFLOP/s |\n|" + " --- |" * 4)
+    a, b = np.random.default_rng(0).standard_normal((2, size, size), dtype=np.float32)
+    wanted, arrays = a[:_CHECKED_ROWS].astype(np.float64) @ b, jax.device_put((a, b))
+    for precision in (PRECISION, jax.lax.DotAlgorithmPreset.BF16_BF16_F32_X6):
+        product = jax.jit(partial(jax.numpy.matmul, precision=precision))
+        try:
+            found, _, seconds = _timed(partial(product, *arrays))
+            error = np.linalg.norm(found[:_CHECKED_ROWS] - wanted) / np.linalg.norm(wanted)
+            cells = f"{error:.0e} | {1000 * seconds:,.1f} | {2 * size**3 / seconds / 1e9:,.0f}"
+        except (ValueError, NotImplementedError, jax.errors.JaxRuntimeError):
+            cells = "this device lacks it | |"
+        print(f"| {precision.name} | {cells} |", flush=True)
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, float, float]:
@@ -229,6 +263,7 @@ def run(*, small: bool) -> bool:
     )
     passed = _print_checks()
     passed &= _print_tables(_SMALL_TABLES if small else _TABLES)
+    _print_products(_SMALL_PRODUCT if small else _PRODUCT)
     passed &= _print_timings(_SMALL_TIMED if small else _TIMED, start + _SECONDS)
     verdict = "All values are right" if passed else "SOME VALUES ARE WRONG"
     print(f"\n{verdict}. That took {time.monotonic() - start:.0f} s.")

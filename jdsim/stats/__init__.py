@@ -1,25 +1,19 @@
-"""Whether to trust a score: diagnostics, intervals, tests, nulls, and the paper's protocols."""
+"""Whether to trust a score: nulls, intervals for tables, ceilings, and the paper's protocols."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from jdsim.stats.ceiling import NoiseCeiling, noise_ceiling
-from jdsim.stats.diagnostics import Diagnosis, diagnose
-from jdsim.stats.influence import influence
-from jdsim.stats.intervals import Interval, interval, sweep_intervals
-from jdsim.stats.permutations import PermutationTest, permutation_test
+from jdsim.stats.diagnostics import Diagnosis
+from jdsim.stats.intervals import Interval, sweep_intervals
+from jdsim.stats.permutations import PermutationTest
 
 if TYPE_CHECKING:
     from jdsim.stats.calibration import calibrate
+    from jdsim.stats.discriminator import domain_similarity
     from jdsim.stats.null import null_test
-    from jdsim.stats.protocols import (
-        consistency,
-        detection,
-        domain_similarity,
-        out_of_distribution,
-        transfer,
-    )
-    from jdsim.stats.random_networks import random_network_scores
+    from jdsim.stats.protocols import consistency, detection, out_of_distribution, transfer
+    from jdsim.stats.verdicts import summary
 
 __all__ = [
     "Diagnosis",
@@ -29,27 +23,25 @@ __all__ = [
     "calibrate",
     "consistency",
     "detection",
-    "diagnose",
     "domain_similarity",
-    "influence",
-    "interval",
     "noise_ceiling",
     "null_test",
     "out_of_distribution",
-    "permutation_test",
-    "random_network_scores",
+    "summary",
     "sweep_intervals",
     "transfer",
 ]
 
+# These need xarray or SciPy, which `import jdsim` does not load.
+_IMPORTED_ON_USE = {
+    "calibrate": "calibration",
+    "domain_similarity": "discriminator",
+    "null_test": "null",
+    "summary": "verdicts",
+} | dict.fromkeys(["consistency", "detection", "out_of_distribution", "transfer"], "protocols")
+
 
 def __getattr__(name: str) -> Any:
-    # The others need xarray, SciPy or Flax, which `import jdsim` does not load.
-    if name not in __all__:
-        raise AttributeError(f"module 'jdsim.stats' has no attribute {name!r}")
-    modules = {
-        "calibrate": "calibration",
-        "null_test": "null",
-        "random_network_scores": "random_networks",
-    }
-    return getattr(importlib.import_module(f"jdsim.stats.{modules.get(name, 'protocols')}"), name)
+    if module := _IMPORTED_ON_USE.get(name):
+        return getattr(importlib.import_module(f"jdsim.stats.{module}"), name)
+    raise AttributeError(f"module 'jdsim.stats' has no attribute {name!r}")

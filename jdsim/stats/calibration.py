@@ -6,69 +6,68 @@ from typing import Any, Literal
 
 import numpy as np
 import xarray
+from jax.sharding import Mesh
 from jaxtyping import Float, PRNGKeyArray
-from tqdm.auto import tqdm
 
-from jdsim.core.arguments import Data, check_choice, check_count
-from jdsim.core.checks import Operand, check_measure
-from jdsim.core.draws import as_key
+from jdsim.core.arguments import Data, check_choice
+from jdsim.core.draws import as_key, check_permutations
 from jdsim.core.measure import Measure
-from jdsim.core.options import attributes
-from jdsim.linalg.devices import on_own_device
 from jdsim.measures.dcka import DCKA
-from jdsim.stats.levels import calibrated_score, chance_threshold, check_level, draws_needed
-from jdsim.stats.loading import Loader
-from jdsim.stats.null import null_test
-from jdsim.stats.permutations import shuffled_columns
-from jdsim.storage.grid import warn_undefined
-from jdsim.sweeps.entries import Request, gather
+from jdsim.stats.beyond import valid_test
+from jdsim.stats.judging import judge
+from jdsim.stats.permutations import labelled, resampling
+from jdsim.sweeps.grid import Match, warn_undefined
+from jdsim.sweeps.place import Where
 
 Summary = Callable[[np.ndarray], Any]
 
 _SUMMARIES: dict[str, Summary] = {"max": np.nanmax, "mean": np.nanmean}
 
 
-@on_own_device
 def calibrate(
     xs: Mapping,
-    ys: Mapping,
+    ys: Mapping | None = None,
     *,
     inputs: Data = None,
     inputs_y: Data = None,
     measure: Measure = DCKA(),
+    match: Match = None,
     key: PRNGKeyArray,
     permutations: int = 199,
     level: float = 0.95,
     groups: Data = None,
     summary: Literal["max", "mean"] | Summary = "max",
+    mesh: Mesh | None = None,
+    memory: float | str | None = None,
+    store: Where | None = None,
+    progress: bool = True,
 ) -> xarray.Dataset:
     """The table of `sweep`, on a scale where 0 is chance (Gröger, Wen and Brbić 2026).
 
     Wide layers score high on unrelated data, and so does the best of many pairs. Here the rows of
-    all `ys` are shuffled by one order, many times over. With τ the ⌈level (K + 1)⌉-th smallest of a
-    score s and its K shuffled scores, the calibrated score is max(0, (s - τ) / (1 - τ)). For a
-    measure with no highest score it is max(0, s - τ).
+    all `ys` are shuffled by one order, K times over. With τ the ⌈level (K + 1)⌉-th smallest of a
+    cell's shuffled scores, a score s becomes max(0, (s - τ) / (1 - τ)). For a measure with no
+    highest score it becomes max(0, s - τ).
 
-    This asks whether `ys` are related to `xs` and the confounders at all, which any two networks
-    that saw the same inputs are. Whether training made them alike is the question of `null_test`.
-
-    jdsim's plain measures prepare each layer once, and reorder the result. A deconfounded measure
-    prepares `ys` again for each order, as the confounders stay in place, and so does one of your
-    own. All of `xs` are held at once.
+    The test is that of `permutation_test`, with its costs and its refusals. So under dCKA and dRSA,
+    a cell is above chance only if something is shared beyond the confounder. Otherwise τ is at
+    least s. Whether training made two networks alike is the question of `jdsim.compare`.
 
     Args:
-        xs, ys, inputs, inputs_y, measure: As for `sweep`.
+        xs, ys, inputs, inputs_y, measure, match, memory, progress: As for `sweep`.
         key: Draws the orders, which are those of `permutation_test`.
         permutations: How many orders to try: at least 19 at the default `level`.
         level: One less the share of unrelated pairs that get a calibrated score above 0.
-        groups: One label for each row, such as a token's sentence. Whole groups of equal size then
-            change places.
+        groups: As for `permutation_test`.
         summary: One number for the table, judged against that of each shuffled table. `"max"` and
             `"mean"` leave out undefined cells. A function gets a NumPy array of `score`'s shape.
+        mesh: Its devices share out the orders. Every host reads every entry.
+        store: A folder that keeps the shuffled scores for later calls.
 
     Returns:
-        `score`, `threshold`, `calibrated` and `pvalue` for each cell, and an `adjusted_pvalue` that
-        bounds the chance of a false positive in any cell. All are NaN where the score is.
+        `score`, `threshold` (τ), `above_chance`, `calibrated` and `pvalue` for each cell, and an
+        `adjusted_pvalue` that bounds the chance of a false positive in any cell. The numbers are
+        NaN where the score is.
         `summary`, `summary_calibrated` and `summary_pvalue` are for the table.
 
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 40, 100))
@@ -77,105 +76,55 @@ def calibrate(
     >>> print(result.score.values.round(1), result.calibrated.values.round(1))
     [[0.9 0.7]] [[0.8 0. ]]
     """
-    check_measure(measure)
     key = as_key(key)
-    check_level(level)
-    check_count("permutations", permutations)
-    if permutations < draws_needed(level):
-        raise ValueError(
-            f"permutations is {permutations}, but level={level} needs at least "
-            f"{draws_needed(level)}. Draw more, or lower the level."
-        )
+    check_permutations(permutations, level)
     if not callable(summary):
         check_choice("summary", summary, _SUMMARIES, ", or a function of the table")
-    request = gather(xs, ys, inputs, inputs_y, measure, None)
-    loader, grid = Loader(measure, _operands(request), None), request.grid
-    columns = shuffled_columns(measure, loader, len(request.xs), key, permutations, groups)
-    shown = tqdm(columns, "shuffling", len(request.ys), leave=False, disable=None, unit="layer")
-    tables = np.stack([np.asarray(column) for column in shown], axis=1)
-    is_undefined = np.isnan(tables[..., 0])
-    names = np.array([operand.name for operand in loader.operands])
-    warn_undefined(names[np.r_[is_undefined.all(1), is_undefined.all(0)]].tolist())
+    sides = xs, ys, inputs, inputs_y
+    with resampling(sides, measure, match, groups, mesh, memory, store) as resampler:
+        shuffles = resampler.shuffles(key, permutations)
+        shuffles, beyond = valid_test(
+            resampler, shuffles, lambda test: resampler.table(None, test)[0]
+        )
+        tables = resampler.table(shuffles, None, store, progress)
+    warn_undefined(resampler.undefined(tables[0]))
 
-    scores = np.stack([grid.arrange(table) for table in np.moveaxis(tables, -1, 0)], axis=-1)
-    attrs = attributes(measure, loader.n)
-    score, null = grid.label(scores[..., 0], attrs), _with_undefined_orders(scores)
-    highest = measure.score_range[1]
-    cells = {"score": score.values} | _judged(score.values, null, level, highest)
-    whole = _summarised(score.values, null, level, highest, summary)
-    variables = {name: (score.dims, values) for name, values in cells.items()} | whole
-    described = {
-        "null": "permutation",
-        "permutations": permutations,
-        "level": level,
-        "summary": getattr(summary, "__name__", str(summary)),
-    }
-    return xarray.Dataset(variables, score.coords, {**attrs, **described})
+    scores, highest = labelled(resampler, tables), measure.score_range[1]
+    score, null = scores.isel(draw=0), scores.isel(draw=slice(1, None))
+    other_test = None if beyond is None else resampler.request.grid.arrange(np.asarray(beyond))
+    cells = judge(score, null, level=level, highest=highest, other_test=other_test)
 
-
-def _operands(request: Request) -> list[Operand]:
-    """The xs and then the ys. Each source is read once, so a shared confounder stays shared."""
-    entries = [request.entries[index] for index in request.xs + request.ys]
-    sources = {s.origin: s for entry in entries for s in (entry.data, entry.inputs)}
-    read = {origin: source.read() for origin, source in sources.items()}
-    return [Operand(x.name, read[x.origin], z.name, read[z.origin]) for _, x, z in entries]
-
-
-def _with_undefined_orders(
-    scores: Float[np.ndarray, "*cells 1+K"],
-) -> Float[np.ndarray, "*cells K"]:
-    """The shuffled scores. A few undefined ones count as the highest, and more leave no null."""
-    null, highest = scores[..., 1:], np.fmax.reduce(scores, axis=-1, keepdims=True)
-    is_void = np.isnan(scores[..., :1]) | (np.isnan(null).mean(-1, keepdims=True) > 0.5)
-    return np.where(is_void, np.nan, np.where(np.isnan(null), highest, null))
-
-
-def _judged(
-    score: Float[np.ndarray, "*cells"],
-    null: Float[np.ndarray, "*cells K"],
-    level: float,
-    highest: float,
-) -> dict[str, Float[np.ndarray, "*cells"]]:
-    threshold = chance_threshold(score, null, level)
-    tested = null_test(
-        xarray.DataArray(score.ravel(), dims="layer"),
-        xarray.DataArray(null.reshape(score.size, -1), dims=("layer", "pair")),
-        level=level,
-    )
-    return {
-        "threshold": threshold,
-        "calibrated": calibrated_score(score, threshold, highest),
-        "pvalue": tested.pvalue.values.reshape(score.shape),
-        "adjusted_pvalue": tested.adjusted_pvalue.values.reshape(score.shape),
-    }
-
-
-def _summarised(
-    score: Float[np.ndarray, "*cells"],
-    null: Float[np.ndarray, "*cells K"],
-    level: float,
-    highest: float,
-    summary: str | Summary,
-) -> dict[str, Float[np.ndarray, ""]]:
-    def of(table: Float[np.ndarray, "*cells"]) -> Float[np.ndarray, ""]:
-        # A cell without a null is left out of every table alike.
-        table = np.where(np.isnan(null[..., 0]), np.nan, table)
-        if np.isnan(table).all():
-            return np.array(np.nan)
-        value = np.asarray(summary(table) if callable(summary) else _SUMMARIES[summary](table))
-        if value.ndim or value.dtype.kind not in "biuf":
-            raise ValueError(
-                f"summary must return one real number, but gave {value.dtype} of shape "
-                f"{value.shape}."
-            )
-        return value.astype(float)
-
-    value, shuffled = of(score), np.array([of(table) for table in np.moveaxis(null, -1, 0)])
+    # A cell that cannot be judged is left out of every table alike.
+    judged = scores.where(cells["calibrated"].notnull()).transpose("draw", ...).values
+    values = xarray.DataArray([_summarised(table, summary) for table in judged], dims="draw")
     # The highest summary is that of a perfect table, unless the function does not rise with scores.
-    top = float(of(np.full_like(score, highest))) if math.isfinite(highest) else math.inf
-    judged = _judged(value, shuffled, level, top if top >= value else math.inf)
-    return {
-        "summary": value,
-        "summary_calibrated": judged["calibrated"],
-        "summary_pvalue": judged["pvalue"],
-    }
+    perfect = np.where(np.isnan(judged[0]), np.nan, highest)
+    top = _summarised(perfect, summary) if math.isfinite(highest) else math.inf
+    if other_test is not None:
+        other_test = np.fmin.reduce(other_test * int(score.count()), axis=None, initial=1)
+    top = top if top >= values[0] else math.inf
+    whole = judge(values[0], values[1:], level=level, highest=top, other_test=other_test)
+    result = cells.rename(chance="threshold").assign(
+        score=score.drop_attrs(deep=False),
+        summary=values[0],
+        summary_calibrated=whole["calibrated"],
+        summary_pvalue=whole["pvalue"],
+    )
+    return result.assign_attrs(
+        score.attrs,
+        null="permutation",
+        permutations=permutations,
+        level=level,
+        summary=getattr(summary, "__name__", str(summary)),
+    )
+
+
+def _summarised(table: Float[np.ndarray, "*cells"], summary: str | Summary) -> Any:
+    if np.isnan(table).all():
+        return table.dtype.type(np.nan)
+    value = np.asarray(summary(table) if callable(summary) else _SUMMARIES[summary](table))
+    if value.ndim or value.dtype.kind not in "biuf":
+        raise ValueError(
+            f"summary must return one real number, but gave {value.dtype} of shape {value.shape}."
+        )
+    return table.dtype.type(value)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +15,7 @@ from jdsim.core.prepared import Prepared
 from jdsim.equations import alignment
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.forms import Normed
+from jdsim.linalg.sharding import compiled
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.rsa import DistanceMeasure
 from jdsim.stats.records import describe
@@ -78,7 +78,7 @@ def noise_ceiling(subjects: Data, inputs: Data = None, *, measure: Measure) -> N
     return _bounds(measure, prepared)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(0)
 def _bounds(measure: Measure, subjects: list[Prepared]) -> NoiseCeiling:
     defined = jnp.array([subject.defined for subject in subjects]).all()
     count = len(subjects)

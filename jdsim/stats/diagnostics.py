@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.core import steps
-from jdsim.core.arguments import Checked, Data, as_matrix, check_fits, width, working_dtype
+from jdsim.core.arguments import Checked, Data, as_matrix, check_fits, width
 from jdsim.core.checks import Operand, check_measure
 from jdsim.core.columns import sum_columns
 from jdsim.core.data_kinds import LinearFeatures
@@ -26,9 +25,10 @@ from jdsim.linalg.guards import above_noise, divide_or_zero
 from jdsim.linalg.normalize import rescale, unit_centered
 from jdsim.linalg.products import dot, matmul, outer
 from jdsim.linalg.regression import Regression, regressor, subtract_mean
+from jdsim.linalg.sharding import compiled
 from jdsim.measures.dcka import DCKA
-from jdsim.stats.loading import Loader
 from jdsim.stats.records import describe, is_known
+from jdsim.sweeps.resampling import Resampler
 
 # Under this, float32 no longer gives a score to 1e-5.
 LITTLE_KEPT = 0.01
@@ -120,16 +120,17 @@ def diagnose(
         raise ValueError(
             f"{measure} has no regression to diagnose. Pass DCKA(), DRSA() or Deconfounded(...)."
         )
-    loader = Loader(measure, [Operand("x", x, "inputs", inputs)], memory)
-    (operand,) = loader.operands
-    if measure.estimate_cost(loader.n, width(operand.data), width(operand.inputs)).is_dense:
-        needed = _DENSE_ARRAYS * loader.n**2 * working_dtype(operand.data).itemsize
-        limits = "memory and the measure's max_bytes"
-        check_fits("diagnose", loader.n, needed, loader.limit, "a sample of the rows", limits)
-    return _diagnose(measure, loader.load(operand.data, "x"), loader.load(operand.inputs, "inputs"))
+    entry = Resampler.of(measure, [Operand("x", x, "inputs", inputs)], memory, groups=False)
+    (n, p, p0, itemsize), limit = entry.sizes[0], min(entry.plan.memory, measure.max_bytes)
+    entry.plan.check("x", n, p, p0, itemsize)
+    if measure.estimate_cost(n, p, p0).is_dense:
+        needed, limits = _DENSE_ARRAYS * n**2 * itemsize, "memory and the measure's max_bytes"
+        check_fits("diagnose", n, needed, limit, "a sample of the rows", limits)
+    (layer,), (confounder,), _ = entry.load([0])
+    return _diagnose(measure, layer, confounder)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(0)
 def _diagnose(measure: Measure, x: Any, inputs: Any) -> Diagnosis:
     confounder = steps.prepare_inputs(measure, inputs, None)
     rows, finite = steps.clean(measure, x, None)
@@ -148,19 +149,15 @@ def _diagnose(measure: Measure, x: Any, inputs: Any) -> Diagnosis:
         fitted, fitted0 = (u_center(a) if fit.u_centered else a for a in (fit.k, fit.k0))
         raw_slope = slope(fitted, fitted0)
         alpha = raw_slope * size0 / size
-        rest, rest_trace = k - alpha * k0, 1 - alpha
+        rest = k - alpha * k0
         linear = 1 - raw_slope * inner(fitted, fitted0) / squared_norm(fitted)
         unexplained = _polynomial_fits(k, k0, fit.intercept)
         unexplained *= divide_or_zero(jnp.maximum(linear, 0), unexplained[0])
     else:
         both = Dense(subtract_mean(k) if fit.intercept else k), Dense(regressor(k0, fit.intercept))
         rest, alpha = densify(residual(*both)), slope(*both)
-        rest_trace, unexplained = jnp.trace(rest), _polynomial_fits(k, k0, fit.intercept)
+        unexplained = _polynomial_fits(k, k0, fit.intercept)
 
-    dropped_mass = jnp.zeros_like(source)
-    if fit.positive_trace is not None:
-        dropped = jnp.maximum(fit.positive_trace / size - rest_trace, 0)
-        dropped_mass = divide_or_zero(dropped, fit.positive_trace / size + dropped)
     entries = float(k.size if fit.is_triangle else n * n)
     terms = jnp.arange(1, 1 + _DEGREES, dtype=k.dtype) + fit.intercept
     bic = entries * jnp.log(unexplained) + terms * math.log(entries)
@@ -173,7 +170,7 @@ def _diagnose(measure: Measure, x: Any, inputs: Any) -> Diagnosis:
         alpha=alpha,
         r2=1 - unexplained[0],
         kept=jnp.sqrt(fit.kept / squared_norm(fit.k)),
-        dropped_mass=_nan_unless(has_residual, dropped_mass),
+        dropped_mass=_nan_unless(has_residual, jnp.asarray(fit.dropped_mass, k.dtype)),
         bic=_nan_unless(has_residual, bic),
         polynomial_r2=1 - unexplained,
         durbin_watson=_nan_unless(has_residual, _durbin_watson(square, built)),

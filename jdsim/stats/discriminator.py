@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from jdsim.core.arguments import Data, as_matrix, as_rows, check_count, width
 from jdsim.core.conversion import for_device
 from jdsim.core.draws import as_key
+from jdsim.linalg.devices import off_mesh
 from jdsim.linalg.guards import divide_or_zero
 from jdsim.linalg.normalize import center, rescale
 from jdsim.linalg.products import matmul
@@ -50,7 +51,8 @@ def domain_similarity(
     """
     keys = jax.random.split(as_key(key))
     check_count("steps", steps)
-    domains = {"source": as_rows(source, "source"), "target": as_rows(target, "target")}
+    given = {"source": source, "target": target}
+    domains = {name: off_mesh(as_rows(data, name)) for name, data in given.items()}
     if width(domains["source"]) != width(domains["target"]):
         raise ValueError(
             f"source has shape {domains['source'].shape} but target has "

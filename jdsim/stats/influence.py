@@ -1,6 +1,5 @@
 """Which examples make two representations alike, and which set them apart."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -15,8 +14,9 @@ from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import PreparedInputs
 from jdsim.core.row_labels import indexes, is_default
-from jdsim.linalg.devices import on_own_device
+from jdsim.linalg.devices import on_own_device, to_numpy
 from jdsim.linalg.normalize import unit_centered
+from jdsim.linalg.sharding import compiled
 from jdsim.measures.dcka import DCKA
 
 
@@ -41,7 +41,7 @@ def influence(
         measure: One that depends on the rows through their second moments: linear CKA or dCKA,
             `Procrustes`, `CCA`, or `Deconfounded` of those.
         groups: One label for each row, such as a token's sentence. Each group then gets the sum of
-            its rows' effects.
+            its rows' effects. By default each row keeps its own, even where rows came in groups.
 
     Returns:
         A JAX array over the rows. With `groups`, or where `x` or `y` has labelled rows, an
@@ -53,7 +53,7 @@ def influence(
     7
     """
     effects = score_and_influence(x, y, inputs, inputs_y, measure)[1]
-    if groups is not None:
+    if groups is not None and groups is not False:
         grouped = Groups.of(groups, len(effects))
         effects = jax.ops.segment_sum(effects, grouped.of_row, len(grouped.sizes))
         given = np.array(groups.tolist() if hasattr(groups, "detach") else groups)
@@ -67,7 +67,7 @@ def influence(
         return effects
     import xarray
 
-    return xarray.DataArray(np.asarray(effects), {dim: labels}, [dim], "influence")
+    return xarray.DataArray(to_numpy(effects), {dim: labels}, [dim], "influence")
 
 
 def score_and_influence(
@@ -84,7 +84,7 @@ def score_and_influence(
     return _compiled(measure, arrays)
 
 
-@partial(jax.jit, static_argnums=0)
+@compiled(0)
 def _compiled(measure: Measure, arrays: list[Any]) -> tuple[Float[Array, ""], Float[Array, " n"]]:
     matrices = jax.tree.map(as_matrix, arrays)
     finite = jnp.array([jnp.isfinite(m).all() for one in matrices for m in members_of(one)]).all()

@@ -4,31 +4,24 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jdsim.core import steps
 from jdsim.core.arguments import Data, check_choice
-from jdsim.core.confounders import map_members
-from jdsim.core.draws import as_key, check_halvable, check_raw, check_resamples, half_sample
-from jdsim.core.groups import Groups
+from jdsim.core.checks import two_operands
+from jdsim.core.draws import check_halvable, check_level, check_resamples
 from jdsim.core.measure import Measure
 from jdsim.linalg.devices import on_own_device
-from jdsim.linalg.stacks import map_stack
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.influence import score_and_influence
-from jdsim.stats.levels import check_level
-from jdsim.stats.loading import Loader
 from jdsim.stats.records import describe
+from jdsim.sweeps.resampling import Resampler
 
 if TYPE_CHECKING:
     import xarray
-
-__all__ = ["sweep_intervals"]
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +82,7 @@ def interval(
         method: `"influence"` takes the standard error from one gradient, for the measures that
             `influence` takes. It is far faster, needs no key, and leaves `samples` empty.
         groups: One label for each row, such as a token's sentence. Whole groups are then drawn.
-            It takes about 8 of like size.
+            It takes about 8 of like size. The default is as for `permutation_test`.
         resamples: How many halves to score: an even number, at least 10.
         memory: The budget that chunks of halves keep to, as for `sweep`.
 
@@ -101,27 +94,21 @@ def interval(
     """
     check_level(level)
     check_choice("method", method, ["halves", "influence"])
-    loader = Loader.of_pair(measure, x, y, inputs, inputs_y, memory)
-    check_halvable("x", loader.n)
-    grouped = loader.groups(groups)
-    if grouped:
-        grouped.check_for_intervals()
+    resampler = Resampler.of(measure, two_operands(x, y, inputs, inputs_y), memory, groups)
+    grouped = resampler.groups
+    check_halvable("x", resampler.n, grouped)
     count = grouped.effective_count if grouped else math.inf
     if method == "influence":
         value, effects = score_and_influence(x, y, inputs, inputs_y, measure)
-        samples, count = effects[:0], min(count, loader.n)
+        samples, count = effects[:0], min(count, resampler.n)
         if grouped:
             effects = jax.ops.segment_sum(effects, grouped.of_row, len(grouped.sizes))
         error = jnp.sqrt(jnp.sum(effects**2) * count / (count - 1))
         reach = _critical_value(level, math.inf, count) * error
     else:
         check_resamples(resamples)
-        for operand in loader.operands:
-            check_raw(operand.inputs_name, operand.inputs)
-        elements = loader.elements(loader.n // 2)
-        value, samples = _scores(
-            measure, resamples, elements, as_key(key), loader.load_pair(), grouped
-        )
+        samples = resampler.cell(resampler.halves(key, resamples))
+        (value,) = resampler.cell(None)
         error = _standard_error(samples[::2], samples[1::2])
         reach = _critical_value(level, resamples // 2, count) * error
     low, high = jnp.clip(jnp.stack([value - reach, value + reach]), *measure.score_range)
@@ -169,24 +156,6 @@ def sweep_intervals(scores: xarray.DataArray, *, level: float = 0.95) -> xarray.
     reach = _critical_value(level, resamples // 2, groups) * error
     cells = {"value": value, "low": value - reach, "high": value + reach, "standard_error": error}
     return xarray.Dataset(cells, attrs=scores.attrs | {"level": level})
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def _scores(
-    measure: Measure,
-    resamples: int,
-    elements: int,
-    key: PRNGKeyArray,
-    data: tuple[Any, ...],
-    groups: Groups | None,
-) -> tuple[Float[Array, ""], Float[Array, " resamples"]]:
-    def of_half(index: Array) -> Float[Array, ""]:
-        rows = half_sample(key, index, data[0].shape[0], groups)
-        halves = (map_members(lambda a: measure.data_kind.take_rows(a, rows), one) for one in data)
-        return steps.score_pair(measure, *halves, None)[0]
-
-    value = steps.score_pair(measure, *data, None)[0]
-    return value, map_stack(of_half, jnp.arange(resamples), elements)
 
 
 def _standard_error(

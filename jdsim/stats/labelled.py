@@ -5,9 +5,6 @@ from collections.abc import Hashable
 import numpy as np
 import xarray
 
-# Not "pair", which the scores that meet these may have as a dim of their own.
-PAIR = "_pair"
-
 _ADVICE: dict[Hashable, str] = {
     "layer": "Sweep with match='layer'.",
     "resample": "Sweep with resamples= and key=.",
@@ -50,10 +47,10 @@ def select(
 
 
 def pairs_by(scores: xarray.DataArray, name: str, *dims: str) -> xarray.DataArray:
-    """The scores over `dims`, and a last dim that holds all the others."""
+    """The scores over `dims`, and a last dim `draw` that holds all the others."""
     scores = require_dims(scores, name, *dims).transpose(*dims, ...)
     table = scores.values.reshape(*scores.shape[: len(dims)], -1)
-    return xarray.DataArray(table, {dim: scores[dim].values for dim in dims}, (*dims, PAIR))
+    return xarray.DataArray(table, {dim: scores[dim].values for dim in dims}, (*dims, "draw"))
 
 
 def mean_and_error(

@@ -14,12 +14,9 @@ import xarray
 from jaxtyping import Float
 
 from jdsim.core.arguments import check_choice
-from jdsim.stats.discriminator import domain_similarity
-from jdsim.stats.labelled import PAIR, labels, mean_and_error, pairs_by, require_dims, select
-from jdsim.stats.levels import check_level
-from jdsim.stats.null import null_band, null_for
-
-__all__ = ["consistency", "detection", "domain_similarity", "out_of_distribution", "transfer"]
+from jdsim.core.draws import check_level
+from jdsim.stats.labelled import labels, mean_and_error, pairs_by, require_dims, select
+from jdsim.stats.null import null_for
 
 _STANDARD_ERRORS = 1.96  # of Eq. 13
 # Two points correlate by ±1, whatever they are.
@@ -61,11 +58,14 @@ def detection(
     pairs = pairs_by(real, "real", "layer")
     random_pairs = null_for(real, null)
     if bound == "percentile":
-        upper = null_band(random_pairs, level)[1]
+        # One score has no spread, and a layer of NaN alone would make NumPy warn.
+        usable = random_pairs.count("draw") > 1
+        upper = random_pairs.where(usable, 0).quantile((1 + level) / 2, "draw").where(usable)
+        upper = upper.drop_vars("quantile")
     else:
-        mean, error = mean_and_error(random_pairs, [PAIR])
+        mean, error = mean_and_error(random_pairs, ["draw"])
         upper = mean + scipy.stats.norm.ppf((1 + level) / 2) * error
-    return _share(pairs - upper, [PAIR]).assign(bound=upper)
+    return _share(pairs - upper, ["draw"]).assign(bound=upper)
 
 
 def consistency(

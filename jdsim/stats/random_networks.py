@@ -19,18 +19,19 @@ from jdsim.capturing.libraries import is_a
 from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import Data, check_count, describe_bytes
 from jdsim.core.checks import check_measure
-from jdsim.core.costs import parse_memory
 from jdsim.core.draws import as_key
 from jdsim.core.measure import Measure
+from jdsim.core.memory import parse_memory
 from jdsim.linalg.devices import current_device
 from jdsim.measures.dcka import DCKA
-from jdsim.stats.loading import MAX_CHUNK_BYTES
 
 if TYPE_CHECKING:
     import xarray
 
 Layers = dict[str, Any]
 
+# Larger chunks of networks gain nothing, and fall out of the caches.
+_MAX_CHUNK_BYTES = 2**26
 _CAPTURE_OPTIONS = {
     "layers",
     "pool",
@@ -98,7 +99,7 @@ def random_network_scores(
     >>> dict(null.sizes)
     {'pair': 19, 'layer': 2}
     """
-    from jdsim.stats.chance import Network, pair_tables
+    from jdsim.stats.chance import Network, untrained_null
 
     key = as_key(key)
     check_measure(measure)
@@ -129,8 +130,9 @@ def random_network_scores(
         return Network(x, confounder(x)), Network(y, confounder_y(y))
 
     bar = trange(pairs, desc="random pairs", disable=None if progress else True, leave=False)
-    scoring = {"measure": measure, "memory": budget, "progress": False}
-    return pair_tables((pair() for _ in bar), match="layer" if model_y is None else None, **scoring)
+    match = "layer" if model_y is None else None
+    null = untrained_null((pair() for _ in bar), measure=measure, match=match, memory=budget)
+    return null.rename(draw="pair")
 
 
 def _confounder(measure: Measure, inputs: Data) -> Callable[[Layers], Data]:
@@ -186,7 +188,7 @@ def _fit_to_budget(copies: Copies, budget: float) -> int:
         )
     if fitting < rows and copies.options.get("batch_size") is None:
         copies.run_in_batches(fitting)
-    return int(min(budget, MAX_CHUNK_BYTES) // (weights + outputs))
+    return int(min(budget, _MAX_CHUNK_BYTES) // (weights + outputs))
 
 
 def _bytes(tree: Any) -> int:

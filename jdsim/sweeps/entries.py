@@ -1,15 +1,17 @@
 """From the user's mappings to a flat list of representations, each with its confounder."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
+
+from jax.sharding import Mesh
 
 from jdsim.core import checks
 from jdsim.core.arguments import Data
 from jdsim.core.confounders import Confounders
 from jdsim.core.measure import Measure
-from jdsim.storage.grid import Grid, Label, Match
-from jdsim.storage.sources import Reader, Source, in_memory, together, unstacked
+from jdsim.linalg.devices import spans_hosts
+from jdsim.sweeps.grid import Grid, Label, Match
+from jdsim.sweeps.sources import Reader, Source, in_memory, together, unstacked
 
 
 class Entry(NamedTuple):
@@ -25,6 +27,8 @@ class Request(NamedTuple):
     xs: list[int]
     ys: list[int]
     grid: Grid
+    # Whether reading an entry may take all hosts.
+    spans_hosts: bool = False
 
 
 def gather(
@@ -34,10 +38,12 @@ def gather(
     inputs_y: Data,
     measure: Measure,
     match: Match,
+    mesh: Mesh | None = None,
 ) -> Request:
+    """Values that a mapping computes on demand are read with `mesh` set."""
     if not measure.deconfounded:
         inputs = inputs_y = None
-    reader = Reader()
+    reader = Reader(mesh)
     x_sources = unstacked(_flatten(reader, "xs", xs), measure.data_kind)
     y_sources = (
         x_sources if ys is None else unstacked(_flatten(reader, "ys", ys), measure.data_kind)
@@ -57,13 +63,15 @@ def gather(
     shared = _source("inputs", inputs)
     left = side("xs", x_sources, grid.x, shared)
     rows = list(range(len(left)))
-    if ys is None and inputs_y is None:
-        return Request(left, rows, rows, grid)
-    if inputs_y is None:
+    if ys is None and inputs_y is None and grid.x == grid.y:
+        right = []
+    elif inputs_y is None:
         right = side("ys", y_sources, grid.y, shared, list(x_sources))
     else:
         right = side("ys", y_sources, grid.y, _source("inputs_y", inputs_y))
-    return Request(left + right, rows, [len(left) + i for i in range(len(right))], grid)
+    columns = [len(left) + i for i in range(len(right))] or rows
+    is_spanning = reader.spans_hosts or spans_hosts([inputs, inputs_y])
+    return Request(left + right, rows, columns, grid, is_spanning)
 
 
 def _source(name: str, value: Data) -> Source:
@@ -137,9 +145,8 @@ def _is_by_layer(inputs: Source, side: str, labels: Sequence[Label]) -> bool:
         return layers <= keys or not (models & keys or layers.isdisjoint(keys))
     values = inputs.preview.values() if isinstance(inputs.preview, dict) else []
     if layers <= keys and not any(isinstance(value, Mapping) for value in values):
-        warnings.warn(
-            f"the keys of {inputs.name} could name either the models or the layers of {side}, and "
-            "are taken for the models. To be plain, pass {model: {layer: array}}.",
-            stacklevel=2,
+        raise ValueError(
+            f"the keys of {inputs.name} could name either the models or the layers of {side}. "
+            "Pass {model: {layer: array}}."
         )
     return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Hashable
 from functools import partial
 from itertools import chain
@@ -15,14 +14,17 @@ from tqdm.auto import tqdm
 from jdsim.core.arguments import check_same_rows
 from jdsim.core.costs import Sizes
 from jdsim.core.options import attributes
-from jdsim.storage.known_scores import Table, as_y, without_side
-from jdsim.storage.prepared_files import Outline
-from jdsim.storage.store import Store
+from jdsim.measures.precision import description
 from jdsim.sweeps.comparing import Value, compare_blocks, edges
 from jdsim.sweeps.entries import Request
+from jdsim.sweeps.known_scores import Table, as_y, without_side
+from jdsim.sweeps.place import Place, Where
 from jdsim.sweeps.placement import Placement
-from jdsim.sweeps.preparing import Inspector, Preparer
+from jdsim.sweeps.prepared_files import Outline
+from jdsim.sweeps.preparing import Inspector, Preparer, TooRough
 from jdsim.sweeps.shelf import Shelf
+from jdsim.sweeps.spanning import gathered
+from jdsim.sweeps.store import Store
 
 if TYPE_CHECKING:
     import xarray
@@ -34,24 +36,25 @@ class Run:
     def __init__(
         self,
         request: Request,
+        previews: list[Sizes | None],
         placement: Placement,
         inspector: Inspector,
-        store: str | os.PathLike | None,
+        store: Where | None,
         scratch: Path,
         progress: bool,
-        *,
-        keeps_prepared: bool = True,
     ) -> None:
         self._request, self._placement, self._hosts = request, placement, placement.hosts
         self._quiet = None if progress and self._hosts.rank == 0 else True
         self._store = None if store is None else self._hosts.own(lambda: Store(store))
-        plan, folder = placement.plan, scratch
-        lasting = keeps_prepared and store is not None
-        if self._store and lasting:
+        plan, folder = placement.plan, Place(scratch)
+        if self._store:
             folder = self._store.prepared
+            if plan.precision != "exact":
+                # A larger sweep may take another way, whose values cannot meet these.
+                folder /= type(plan.way).__name__.lower() if plan.ways else "exact"
             if plan.shards > 1:
                 folder /= f"rows-{self._hosts.rank}-of-{self._hosts.count}-on-{plan.shards}"
-        self._shelf = Shelf(placement, folder, lasting=lasting)
+        self._shelf = Shelf(placement, folder, scratch, lasting=store is not None)
         self._records = self._on_store(Store.begin) or []
         self._scored = {without_side(key) for r in self._records for key in r["x"] + r["y"]}
 
@@ -59,7 +62,17 @@ class Run:
         count = len(request.entries)
         self._holders = [index * placement.holders // count for index in range(count)]
         self._own = [i for i, holder in enumerate(self._holders) if holder == placement.holder]
+        request = gathered(request, self._own, self._hosts, scratch)
         entries = {index: request.entries[index] for index in self._own}
+
+        def read_sizes(place: int) -> Sizes:
+            entry = entries[self._own[place]]
+            return inspector.sizes(entry, entry.data.read())
+
+        # What a store with scores still needs is known only once the entries are read.
+        if not self._records:
+            own = [previews[index] for index in self._own]
+            self._hosts.own(lambda: self._shelf.check_room(own, read_sizes))
         self._preparer = Preparer(
             entries, placement, self._shelf, inspector, scratch, by_content=bool(self._store)
         )
@@ -73,7 +86,7 @@ class Run:
         attrs = attributes(plan.measure, sizes[0].n, plan.precision)
         dtype = np.result_type(*(s.dtype for s in sizes)).name
         labels = request.grid, x_keys, y_keys, attrs, dtype, confounders, plan.precision
-        self._on_store(lambda store: store.write_labels(*labels))
+        self._on_store(lambda store: store.write_labels(plan.measure, *labels))
 
         table = Table(x_keys, y_keys)
         table.want(request.grid.wanted())
@@ -90,6 +103,9 @@ class Run:
                 bar.update(len(record["cells"]))
 
         result = request.grid.label(request.grid.arrange(table.scores().astype(dtype)), attrs)
+        if plan.precision != "exact":
+            finest = max(self._hosts.each(lambda: self._preparer.finest))
+            result.attrs |= description(plan.ways[: finest + 1], sizes[0].n)
         pairs = zip(request.entries, keys, strict=True)
         return result, [entry.data.name for entry, key in pairs if key in table.undefined]
 
@@ -121,7 +137,7 @@ class Run:
         def is_new(index: int, key: str, sizes: Sizes) -> bool:
             return not (in_step or key in self._scored or self._is_shelved(index, key, sizes))
 
-        by_host = self._hosts.each(lambda: self._visit(self._own, is_new))
+        by_host = self._on_each_host(lambda: self._visit(self._own, is_new))
         visits = {i: (key, Sizes(*sizes), z) for host in by_host for i, key, sizes, z in host}
         keys, sizes, confounders = zip(*(visits[i] for i in range(len(visits))), strict=True)
         check_same_rows(
@@ -152,11 +168,25 @@ class Run:
             return [(k, *o, k in shelf.undefined) for k, o in shelf.outlines.items() if k in own]
 
         values = {}
-        for key, size, shapes, nbytes, is_undefined in chain(*self._hosts.each(work)):
+        for key, size, shapes, nbytes, is_undefined in chain(*self._on_each_host(work)):
             outline, index = Outline(Sizes(*size), shapes, nbytes), first[key]
             values[key] = Value(key, outline, self._holders[index], self._group(index, key))
             table.undefined.update([key] * is_undefined)
         return list(values.values())
+
+    def _on_each_host(self, work: Callable[[], list]) -> list[list]:
+        """If one host finds a layer too rough, all must give up together."""
+
+        def or_name() -> list | str:
+            try:
+                return work()
+            except TooRough as rough:
+                return str(rough)
+
+        results = self._hosts.each(or_name)
+        if names := [result for result in results if isinstance(result, str)]:
+            raise TooRough(names[0])
+        return results
 
     def _on_store(self, work: Callable[[Store], Any]) -> Any:
         """Only the first host reads and writes records."""

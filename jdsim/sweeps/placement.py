@@ -7,19 +7,20 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
 from jdsim.core import steps
 from jdsim.core.arguments import Checked
 from jdsim.core.columns import sum_columns
 from jdsim.core.prepared import Prepared, PreparedInputs
+from jdsim.linalg.devices import off_mesh
+from jdsim.measures.approximate import with_threads_for
 from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import AXIS, Hosts
 from jdsim.sweeps.plan import Plan
+from jdsim.sweeps.programs import Item
 
 T = TypeVar("T")
-# A loaded array, and its inputs unless those are shared with other entries.
-Item = tuple[Any, Any]
 
 
 class Spread:
@@ -36,29 +37,35 @@ class Spread:
         return read()
 
     def load(self, array: Checked, name: str) -> Any:
-        kind, n = self.plan.measure.data_kind, len(array)
+        kind, n, array = self.plan.way.data_kind, len(array), off_mesh(array)
         if not self.plan.reads_in_blocks(n, array.size // n):
             return kind.for_device(array, name)
         return sum_columns(kind, array, name, self.plan.block_columns(n), pad=self.plan.is_uniform)
 
     def prepare_inputs(self, loaded: Any) -> PreparedInputs | None:
-        if not isinstance(loaded, PreparedInputs | None):
-            loaded = steps.prepare_inputs(self.plan.measure, self.put(loaded, 0), None)
+        if isinstance(loaded, PreparedInputs | None):
+            loaded = off_mesh(loaded)
+        else:
+            way, raw = self.plan.way, self.put(loaded, 0)
+            loaded = with_threads_for(way, lambda: steps.prepare_inputs(way, raw, None))
         if self.devices == 1:
             return self.put(loaded, 0)
         return jax.device_put(loaded, NamedSharding(self._local_mesh, P()))
 
     def prepare(self, items: Sequence[Item], shared: PreparedInputs | None) -> list[Prepared]:
-        """Start on up to one item for each device, all of one shape. Each gives a stack of one."""
-        measure, mesh = self.plan.measure, self._local_mesh
-        if self.devices == 1:
-            return [programs.prepare_each(measure, mesh, self.put(items[0], 0), shared)]
-        # Devices with no item of their own repeat one.
-        stacked = [jax.tree.map(lambda leaf: leaf[None], item) for item in items]
-        parts = [self.put(stacked[d % len(items)], d) for d in range(self.devices)]
-        stack = programs.prepare_each(measure, mesh, _from_parts(parts, mesh), shared)
+        """Start on items of one shape, dealt out to the devices. Each gives a stack of one."""
+        measure, mesh, devices = self.plan.way, self._local_mesh, self.devices
+        # Repeats fill each device's batch up to a power of two, so that few sizes are compiled.
+        size = 1 << ((len(items) - 1) // devices).bit_length()
+        filled = [items[index % len(items)] for index in range(size * devices)]
+        if devices == 1:
+            return programs.prepare_each(measure, mesh, self.put(filled, 0), shared)[: len(items)]
+        stacked = jax.tree.map(lambda leaf: leaf[None], filled)
+        parts = [self.put(stacked[device::devices], device) for device in range(devices)]
+        stacks = programs.prepare_each(measure, mesh, _from_parts(parts, mesh), shared)
         return [
-            jax.tree.map(lambda a, d=d: a.addressable_data(d), stack) for d in range(len(items))
+            jax.tree.map(lambda a, i=i: a.addressable_data(i % devices), stacks[i // devices])
+            for i in range(len(items))
         ]
 
     def put(self, tree: T, device: int) -> T:
@@ -70,10 +77,10 @@ class Spread:
 
     def compare(
         self, left: list[Prepared], right: list[Prepared] | None, wanted: Bool[np.ndarray, "M N"]
-    ) -> Float[np.ndarray, "M N"]:
+    ) -> Float[Array, "M N"]:
         mesh = self.hosts.mesh
         rows = None if wanted.all() else _sharded(wanted, NamedSharding(mesh, P(AXIS)))
-        return np.asarray(programs.compare(self.plan.measure, mesh, left, right, rows))
+        return programs.compare(self.plan.way, mesh, left, right, rows)
 
 
 class Split:
@@ -94,7 +101,7 @@ class Split:
         return self.hosts.own(read)
 
     def load(self, array: Checked, name: str) -> Any:
-        kind = self.plan.measure.data_kind
+        kind, array = self.plan.measure.data_kind, off_mesh(array)
 
         def place(block: Checked) -> Checked:
             columns = self._padding if kind.is_square else 0
@@ -130,8 +137,8 @@ class Split:
 
     def compare(
         self, left: list[Prepared], right: list[Prepared] | None, wanted: Bool[np.ndarray, "1 1"]
-    ) -> Float[np.ndarray, "1 1"]:
-        return np.asarray(programs.compare(self.plan.measure, None, left, right, None))
+    ) -> Float[Array, "1 1"]:
+        return programs.compare(self.plan.measure, None, left, right, None)
 
 
 Placement = Spread | Split

@@ -1,13 +1,16 @@
 """How much work fits in a device's memory, from shapes alone."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jdsim.core.arguments import check_indexable, describe_bytes
+from jdsim.core.arguments import MAX_INDEXED_ROWS, check_indexable, describe_bytes
 from jdsim.core.columns import MAX_BLOCK_COLUMNS
 from jdsim.core.costs import Cost, Sizes
 from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
 from jdsim.linalg.routes import platform
+from jdsim.measures.precision import Ways, fingerprint_ways, layer_seconds
 
 # Preparing may take this share of the budget, and entries and confounders that wait this one.
 _WORK_SHARE = 3 / 4
@@ -18,6 +21,8 @@ _SHELF_SHARE = 1 / 2
 _EDGE_COPIES = 8
 # A program grows with its stacks, while a stack that is being made is a second copy of its values.
 _MAX_STACK = 16
+# On an accelerator, a batch of layers that are prepared together may need this share.
+_BATCH_SHARE = 1 / 2
 _MAX_COSINE_EDGE = 128
 # Other measures go cell by cell, so larger blocks would only save to the store less often.
 _MAX_OTHER_EDGE = 32
@@ -36,14 +41,19 @@ class Plan:
     shards: int = 1
     # Whether every array becomes its n×n matrix, so that all widths share their programs.
     is_uniform: bool = False
+    # What stands in for the measure, if that is quicker at this precision.
+    ways: Ways = ()
+    # Zero columns fill a layer up to the next of these widths, so that fewer programs are compiled.
+    widths: tuple[int, ...] = ()
+
+    @property
+    def way(self) -> Measure:
+        """What first prepares each layer, and compares them all."""
+        return self.ways[0] if self.ways else self.measure
 
     @property
     def waiting_bytes(self) -> float:
         return _WAITING_SHARE * self.memory
-
-    @property
-    def may_round(self) -> bool:
-        return self.precision == "fast" and self.shards == 1
 
     def block_columns(self, n: int) -> int:
         fitting = int(_BLOCK_SHARE * self.memory / (4 * n))
@@ -51,18 +61,18 @@ class Plan:
 
     def reads_in_blocks(self, n: int, p: int) -> bool:
         """Whether an array comes to the device as its n×n matrix, summed over column blocks."""
-        if not self.measure.data_kind.is_summable:
+        if self.ways or not self.measure.data_kind.is_summable:
             return False
         return self._all_square or p > max(n, self.block_columns(n))
 
     def cost(self, n: int, p: int, p0: int) -> Cost:
-        return self.measure.estimate_cost(n, max(n, p) if self._all_square else p, p0)
+        return self.way.estimate_cost(n, max(n, p) if self._all_square else p, p0)
 
     @property
     def _all_square(self) -> bool:
         return self.shards > 1 or self.is_uniform
 
-    def for_first_call(self, entries: list[Sizes], repeats: float) -> "Plan":
+    def for_first_call(self, entries: list[Sizes], repeats: float = 1) -> "Plan":
         """Turn every layer into its n×n matrix, if that is quicker than compiling each width."""
         if len(shapes := set(entries)) < 2:
             return self
@@ -72,6 +82,22 @@ class Plan:
             uniform.needed_bytes(*sizes) <= self.memory for sizes in shapes
         )
         return uniform if fits and extra < (len(shapes) - 1) * platform().compile_seconds else self
+
+    def with_shared_widths(self, entries: Sequence[Sizes]) -> "Plan":
+        """Fill narrow layers up to a wider one, where that is quicker than compiling for them."""
+        way = self.ways[0]
+        is_free = self.measure.data_kind.ignores_offsets
+        if not is_free or way.prepares_exactly or not way.length(entries[0].n):
+            return self
+        counts, widths = Counter(sizes.p for sizes in entries), [max(s.p for s in entries)]
+        for p in sorted(counts, reverse=True):
+            own, padded = (layer_seconds(way, entries[0]._replace(p=w)) for w in (p, widths[-1]))
+            widths += [p] * (counts[p] * (padded - own) > platform().compile_seconds / 2)
+        return replace(self, widths=tuple(reversed(widths)))
+
+    def fits(self, sizes: Sizes) -> bool:
+        is_indexable = not self.cost(*sizes[:3]).counts_pairs or sizes.n <= MAX_INDEXED_ROWS
+        return is_indexable and self.needed_bytes(*sizes) <= self.memory
 
     def needed_bytes(self, n: int, p: int, p0: int, itemsize: int) -> float:
         """An upper bound on the memory to prepare one representation, or to compare two."""
@@ -88,6 +114,12 @@ class Plan:
                 check_indexable(repr(self.measure), n)
             return
         instead = "a sample of the rows, pooled layers or smaller inputs"
+        if (
+            self.precision == "exact"
+            and cost.is_dense
+            and fingerprint_ways(self.measure, 0.01, Sizes(n, p, p0, itemsize))
+        ):
+            instead = f"precision=0.01, {instead}"
         if not cost.is_dense and self.measure.traits.from_moments:
             instead = f"stream, {instead}"
         elif cost.is_dense and self.measure.traits.splits_rows:
@@ -97,6 +129,13 @@ class Plan:
             f"{describe_bytes(needed)} a device, but memory is {describe_bytes(self.memory)}. "
             f"Raise memory, or use {instead}."
         )
+
+    def batch_size(self, sizes: Sizes) -> int:
+        """How many such layers a device prepares at once: a power of two."""
+        if platform().is_host or self.shards > 1:
+            return 1
+        fitting = min(_BATCH_SHARE * self.memory // self.needed_bytes(*sizes), _MAX_STACK)
+        return 1 << max(0, int(fitting).bit_length() - 1)
 
     def shelf_bytes(self, needed: float) -> float:
         """The room for prepared values on a device, beside an entry of those `needed_bytes`."""
@@ -110,8 +149,17 @@ class Plan:
         )
         return next(fitting, 1)
 
+    @property
+    def edge_bytes(self) -> float:
+        """The most that the values along one edge of a block may take of a device."""
+        return (1 - _SHELF_SHARE) * self.memory / _EDGE_COPIES
+
+    @property
+    def band_bytes(self) -> float:
+        """The room for edges that stay on a device while others pass, beside one on its way."""
+        return _SHELF_SHARE * self.memory - self.edge_bytes
+
     def fits_an_edge(self, count: int, nbytes: int) -> bool:
         """Whether one device can compare that many values, of that size in all, with as many."""
         most = _MAX_COSINE_EDGE if self.measure.traits.from_cosine else _MAX_OTHER_EDGE
-        fits = _EDGE_COPIES * nbytes <= (1 - _SHELF_SHARE) * self.memory
-        return fits and count <= most and self.shards == 1
+        return nbytes <= self.edge_bytes and count <= most and self.shards == 1

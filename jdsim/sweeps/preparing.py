@@ -2,26 +2,34 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jdsim.core import checks, engine
-from jdsim.core.arguments import Checked, Data, check_same_rows, width, working_dtype
-from jdsim.core.confounders import map_members, map_named, members_of
+from jdsim.core import checks
+from jdsim.core.arguments import Checked, Data, check_same_rows, width
+from jdsim.core.confounders import map_members, map_named
 from jdsim.core.costs import Sizes
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.core.row_labels import RowLabels
-from jdsim.storage.sources import Source, digest, stand_in, to_disk
-from jdsim.storage.store import key_for
-from jdsim.sweeps import programs
+from jdsim.measures.approximate import StandIn, is_too_rough, refine, with_threads_for
 from jdsim.sweeps.entries import Entry
-from jdsim.sweeps.placement import Item, Placement
+from jdsim.sweeps.hosts import Hosts
+from jdsim.sweeps.keys import key_for
+from jdsim.sweeps.placement import Placement, Spread
+from jdsim.sweeps.programs import Item
 from jdsim.sweeps.shelf import Shelf
+from jdsim.sweeps.sources import Source, digest, stand_in, to_disk
+
+
+class TooRough(Exception):
+    """No stand-in can hold the entry of this name to the precision, so the sweep must be exact."""
 
 
 class Inspector:
@@ -41,10 +49,12 @@ class Inspector:
             )
         self._first = self._first or {checked.name: checked.data.shape}
         check_same_rows(self._first | {checked.name: checked.data.shape})
-        arrays = [a for a in (checked.data, *members_of(checked.inputs)) if hasattr(a, "dtype")]
-        itemsize = max(working_dtype(array).itemsize for array in arrays)
-        sizes = Sizes(len(checked.data), width(checked.data), width(checked.inputs), itemsize)
-        return checked.data, sizes
+        return checked.data, checks.sizes_of(checked.data, checked.inputs)
+
+    def sizes(self, entry: Entry, data: Data) -> Sizes:
+        """A lazy confounder is taken to have the entry's own shape."""
+        inputs = data if entry.inputs.is_opaque else entry.inputs.preview
+        return self.inspect(entry, data, inputs)[1]
 
 
 @dataclass
@@ -61,13 +71,14 @@ class _Confounder:
 class _Job(NamedTuple):
     """What the shelf needs to know of an entry."""
 
+    entry: int
     key: str
     sizes: Sizes
     group: Hashable
 
 
 class Preparer:
-    """Entries of one shape wait until each device has one. The next are read while those run."""
+    """Entries of one shape wait until each device has a batch. The next are read meanwhile."""
 
     def __init__(
         self,
@@ -88,6 +99,9 @@ class Preparer:
         # By the origin of their shared confounder, if any, and by their shapes.
         self._waiting: dict[tuple, dict[_Job, Item]] = defaultdict(dict)
         self._running: dict[_Job, tuple[Prepared, Any]] = {}
+        # The latest confounder of each finer way, and the place among the ways of the finest used.
+        self._finer_inputs: dict[tuple[StandIn, Hashable], PreparedInputs | None] = {}
+        self.finest = 0
 
     def visit(
         self, index: int, group_if_needed: Callable[[str, Sizes], Hashable | None]
@@ -98,10 +112,10 @@ class Preparer:
         key = str(index)
         if self._by_content:
             digests = digest(data), confounder.digest
-            key = key_for(self._plan.measure, self._plan.precision, sizes.dtype, *digests)
+            key = key_for(self._plan.measure, self._plan.precision, sizes, *digests)
         started = (job.key for jobs in (self._running, *self._waiting.values()) for job in jobs)
         if key not in started and (group := group_if_needed(key, sizes)) is not None:
-            self._enqueue(_Job(key, sizes, group), entry, data, confounder)
+            self._enqueue(_Job(index, key, sizes, group), entry, data, confounder)
         return key, sizes, confounder.digest
 
     def flush(self) -> None:
@@ -122,11 +136,16 @@ class Preparer:
             self._confounders[source.origin] = _Confounder(given, digested)
         confounder = self._confounders[source.origin]
         data, sizes = self._inspector.inspect(entry, entry.data.read(), confounder.given)
+        if self._plan.ways and not self._plan.fits(sizes):
+            raise TooRough(entry.data.name)
         self._plan.check(entry.data.name, *sizes)
         return confounder, data, sizes
 
     def _enqueue(self, job: _Job, entry: Entry, data: Checked, confounder: _Confounder) -> None:
-        self._shelf.make_room(job.sizes)
+        padded = next((p for p in self._plan.widths if p >= job.sizes.p), None)
+        sizes = job.sizes._replace(p=padded or job.sizes.p)
+        batch_size = self._plan.batch_size(sizes)
+        self._shelf.make_room(batch_size * self._plan.needed_bytes(*sizes))
         origin, own = entry.inputs.origin, None
         self._uses_left[origin] -= 1
         if not confounder.is_prepared:
@@ -142,19 +161,19 @@ class Preparer:
                 confounder.given = map_members(_shape_only, checked) if is_raw else checked
                 confounder.is_prepared = True
 
-        item = self._load(data, entry.data), own
+        item = _filled_up(self._load(data, entry.data), padded), own
         leaves, structure = jax.tree.flatten(item)
         batch = origin if own is None else None, structure, *((a.shape, a.dtype) for a in leaves)
         self._waiting[batch][job] = item
+        is_full = len(self._waiting[batch]) >= batch_size * self._placement.devices
         is_last = own is None and not self._uses_left[origin]
         for other in list(self._waiting):
-            is_full = len(self._waiting[other]) == self._placement.devices
-            if is_full or (is_last and other[0] == origin):
+            if (is_full and other == batch) or (is_last and other[0] == origin):
                 self._start(other)
-        sizes = {batch: _bytes([*jobs.values()]) for batch, jobs in self._waiting.items()}
-        while sum(sizes.values()) > self._plan.waiting_bytes / 2 * self._placement.devices:
-            self._start(largest := max(sizes, key=sizes.__getitem__))
-            del sizes[largest]
+        held = {batch: _bytes([*jobs.values()]) for batch, jobs in self._waiting.items()}
+        while sum(held.values()) > self._plan.waiting_bytes / 2 * self._placement.devices:
+            self._start(largest := max(held, key=held.__getitem__))
+            del held[largest]
         if not self._uses_left[origin]:
             del self._confounders[origin]
 
@@ -165,24 +184,45 @@ class Preparer:
 
     def _start(self, batch: tuple) -> None:
         jobs, shared = self._waiting.pop(batch), None
-        jax.block_until_ready(list(self._running.values()))
+        jax.block_until_ready([value for value, _ in self._running.values()])
         if confounder := self._confounders.get(batch[0]):
             if confounder.on_devices is None and confounder.reload:
                 self._put_away()
                 confounder.on_devices = confounder.reload()
             shared = confounder.on_devices
-        values = self._placement.prepare(list(jobs.values()), shared)
-        rounds = self._plan.may_round and engine.can_round(self._plan.measure, values[0])
-        started = [(value, programs.rounded(value) if rounds else None) for value in values]
+        prepare = partial(self._placement.prepare, list(jobs.values()), shared)
+        values = with_threads_for(self._plan.way, prepare)
         self.shelve()
-        self._running = dict(zip(jobs, started, strict=True))
+        for (job, (x, _)), value in zip(jobs.items(), values, strict=True):
+            # A stand-in may have to prepare the layer again.
+            self._running[job] = value, x if self._plan.ways else None
 
     def shelve(self) -> None:
         """Wait for the entries that are being prepared, and put them on the shelf."""
         running, self._running = self._running, {}
-        for job, (value, short) in running.items():
-            keeps_bound = short is not None and np.asarray(short[1]).all()
-            self._shelf.put(job.key, short[0] if keeps_bound else value, job.sizes, job.group)
+        for job, (value, x) in running.items():
+            if self._plan.ways:
+                value = refine(value, self._plan.ways[1:], partial(self._prepare_finer, job, x))
+                if is_too_rough(value).any():
+                    raise TooRough(self._entries[job.entry].data.name)
+            self._shelf.put(job.key, value, job.sizes, job.group)
+
+    def _prepare_finer(self, job: _Job, x: Checked, way: StandIn) -> Prepared:
+        """One layer again, on one device, with more of its confounder's directions."""
+        plan, entry = replace(self._plan, ways=(way,)), self._entries[job.entry]
+        if not plan.fits(job.sizes):
+            raise TooRough(entry.data.name)
+        self._shelf.make_room(plan.needed_bytes(*job.sizes))
+        self.finest = max(self.finest, self._plan.ways.index(way))
+        alone, source = Spread(plan, Hosts(self._placement.hosts.local[:1])), entry.inputs
+        if (way, source.origin) not in self._finer_inputs:
+            self._finer_inputs = {k: z for k, z in self._finer_inputs.items() if k[0] != way}
+            inputs = checks.confounder(plan.measure, source.read(), source.name)
+            self._finer_inputs[way, source.origin] = alone.prepare_inputs(
+                self._load(inputs, source)
+            )
+        shared = self._finer_inputs[way, source.origin]
+        return with_threads_for(way, partial(alone.prepare, [(x, None)], shared))[0]
 
     def _put_away(self) -> None:
         """Before another prepared confounder comes, send those that exceed their share to disk."""
@@ -192,6 +232,13 @@ class Preparer:
             last = kept.pop()
             last.reload = last.reload or to_disk(last.on_devices, self._scratch)
             last.on_devices = None
+
+
+def _filled_up(x: Checked, columns: int | None) -> Checked:
+    if columns is None:
+        return x
+    flat, xp = x.reshape(len(x), -1), jnp if isinstance(x, jax.Array) else np
+    return xp.pad(flat, ((0, 0), (0, columns - width(x)))) if columns > width(x) else flat
 
 
 def _bytes(tree: Any) -> int:

@@ -15,31 +15,40 @@ from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
 from jdsim.linalg.normalize import Mask
 from jdsim.sweeps.hosts import AXIS
 
+# A loaded array, and its inputs unless those are shared with other entries.
+Item = tuple[Any, Any]
+
 _program = partial(jax.jit, compiler_options=steps.QUICK_COMPILER)
 # The measure and the mesh are static.
 _mesh_program = partial(_program, static_argnums=(0, 1))
 _shard_map = partial(jax.shard_map, check_vma=False)
 
-concatenate, part, rounded = map(_program, (engine.concatenate, engine.part, engine.rounded))
+concatenate, part = map(_program, (engine.concatenate, engine.part))
 
 
 @_mesh_program
 def prepare_each(
     measure: Measure,
     mesh: Mesh | AbstractMesh,
-    item: tuple[Checked, Inputs],
+    items: list[Item],
     shared: PreparedInputs | None,
-) -> Prepared:
-    """Each device prepares one array, with the inputs beside it or else the `shared` ones."""
+) -> list[Prepared]:
+    """Each device prepares a batch of arrays, with the inputs beside each or the `shared` ones."""
 
-    def on_device(item: tuple[Checked, Inputs], shared: PreparedInputs | None) -> Prepared:
-        x, own = item if mesh.size == 1 else jax.tree.map(lambda leaf: leaf[0], item)
-        return engine.stack_of_one(steps.prepare(measure, x, shared if own is None else own, None))
+    def on_device(items: list[Item], shared: PreparedInputs | None) -> list[Prepared]:
+        def prepare(x: Checked, own: Inputs) -> Prepared:
+            return steps.prepare(measure, x, shared if own is None else own, None)
+
+        items = items if mesh.size == 1 else jax.tree.map(lambda leaf: leaf[0], items)
+        if len(items) == 1:
+            return [engine.stack_of_one(prepare(*items[0]))]
+        stack = jax.vmap(prepare)(*steps.stacked(items))
+        return [engine.part(stack, index) for index in range(len(items))]
 
     if mesh.size == 1:
-        return on_device(item, shared)
+        return on_device(items, shared)
     return _shard_map(on_device, mesh=mesh, in_specs=(P(AXIS), P()), out_specs=P(AXIS))(
-        item, shared
+        items, shared
     )
 
 

@@ -2,40 +2,30 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import jax
-import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
-from tqdm.auto import trange
 
-from jdsim.core.arguments import Data, check_same_rows
+from jdsim.core.arguments import Data
 from jdsim.core.checks import check_measure
-from jdsim.core.costs import Sizes, parse_memory
-from jdsim.core.draws import as_key, check_resamples, half_sample
+from jdsim.core.draws import as_key, check_resamples
 from jdsim.core.engine import Precision, check_precision
-from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
-from jdsim.core.prepared import PreparedInputs
-from jdsim.core.row_labels import RowLabels
-from jdsim.linalg.devices import own_device, using
 from jdsim.measures.dcka import DCKA
-from jdsim.storage.grid import Match, warn_undefined
-from jdsim.storage.store import check_storable, folder_of_half
-from jdsim.sweeps.entries import Request, gather
-from jdsim.sweeps.halves import on_rows, rereadable
+from jdsim.sweeps.choosing import choose, previewed
+from jdsim.sweeps.entries import Request
+from jdsim.sweeps.grid import Match, warn_undefined
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.phases import Run
-from jdsim.sweeps.placement import Placement, Split, Spread
+from jdsim.sweeps.place import Where
 from jdsim.sweeps.plan import Plan
-from jdsim.sweeps.preparing import Inspector
+from jdsim.sweeps.preparing import Inspector, TooRough
+from jdsim.sweeps.resampling import Resampler
+from jdsim.sweeps.starting import common_budget, hosts_and_request, workspace
 
 if TYPE_CHECKING:
     import xarray
@@ -51,7 +41,7 @@ def sweep(
     match: Match = None,
     mesh: Mesh | None = None,
     memory: float | str | None = None,
-    store: str | os.PathLike | None = None,
+    store: Where | None = None,
     resamples: int | None = None,
     key: PRNGKeyArray | None = None,
     groups: Data = None,
@@ -73,20 +63,24 @@ def sweep(
         match: `"layer"` compares only layers of one name, along one dim `layer`. Where names
             differ, pass a mapping from the layers of `xs` to those of `ys`, or `"depth"` for the
             nearest relative depth. The coordinates `x` and `y` then name each pair.
-        mesh: The devices to use, by default the one that holds the data. With several hosts, each
-            makes the same call, reads only its share of the entries, and gets the whole result.
+        mesh: The devices to use. By default the one that holds the data, or all if it spans hosts.
+            Each host makes the same call, prepares its share, and gets the whole result.
         memory: The budget of each device, in bytes or as text such as `"8GiB"`. By default it is
             90% of an accelerator's free memory, or half of the host's. It replaces the
-            measure's `max_bytes`. Prepared values that do not fit wait in a temporary folder.
-        store: A folder for finished work, from which a later sweep takes all that it can.
+            measure's `max_bytes`. Prepared values that do not fit wait in an accelerator's host,
+            and then in a temporary folder.
+        store: A folder, or an fsspec URL such as `"gs://bucket/run"`, for finished work, from
+            which a later sweep takes all that it can.
         resamples: Also score this many half-samples, which have the same rows in every cell, for
             `jdsim.stats.sweep_intervals`. They are 1 and up along a last dim `resample`,
             where 0 is the score of all rows. Confounders must be raw.
         key: Draws the half-samples.
         groups: One label for each row, such as its sentence. Halves then take whole groups.
-        precision: `"fast"` keeps prepared values in bfloat16, which halves their memory and suits
-            an accelerator's quick products. A score moves by under 1e-3: a measure or a layer that
-            could not keep that bound stays exact. A store keeps the two precisions apart.
+            The default is as for `permutation_test`.
+        precision: A number is the most by which any score may be off, and `"fast"` is 1e-3. The
+            sweep then takes the quickest way that keeps it, which `attrs` name: a `fingerprint` of
+            each layer, the confounder's leading directions, or the exact one. The bound is
+            statistical, with five standard errors within it. A store keeps precisions apart.
         progress: Show progress bars if standard error is a terminal.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (200, 8))
@@ -96,106 +90,47 @@ def sweep(
     ('x', 'y') 1.00
     """
     check_measure(measure)
-    check_precision(precision)
-    if not isinstance(mesh, Mesh | None):
-        raise TypeError(f"mesh is a {type(mesh).__name__}, but must be a jax.sharding.Mesh.")
+    precision = check_precision(precision)
     if resamples is not None:
         check_resamples(resamples)
-        split_key = as_key(key)
+        as_key(key)
     elif key is not None or groups is not None:
         name = "groups" if key is None else "key"
         raise ValueError(f"{name} has no effect without resamples. Pass resamples=100 too.")
-    labels = RowLabels()
-    grouped = None if groups is None else Groups.of(groups, len(groups), labels)
-    if grouped:
-        grouped.check_for_intervals()
-    hosts = Hosts([own_device(xs, ys, inputs, inputs_y)] if mesh is None else [*mesh.devices.flat])
-    request = hosts.own(lambda: gather(xs, ys, inputs, inputs_y, measure, match))
-    if store is not None:
-        check_storable(measure, request.grid)
-    # Hosts must plan alike, so the smallest budget counts.
-    budget = min(hosts.each(lambda: parse_memory(memory, hosts.local)))
+    hosts, request = hosts_and_request((xs, ys, inputs, inputs_y), measure, match, mesh, store)
+    if request.spans_hosts and mesh is None:
+        hosts = Hosts(jax.devices())
+    budget = common_budget(hosts, memory)
 
-    # The sweep's programs name their own mesh, whatever one the caller has set.
-    with jax.set_mesh(None), using(hosts.local[0]), TemporaryDirectory(prefix="jdsim-") as scratch:
-        score = partial(
-            _score,
-            plan=Plan(measure, budget, precision),
-            hosts=hosts,
-            scratch=Path(scratch),
-            repeats=1 + (resamples or 0),
-        )
+    with workspace(hosts, measure) as scratch:
         if resamples:
-            request = rereadable(request, measure, labels, Path(scratch))
-        result, undefined = score(request, store, progress=progress)
+            resampler = Resampler(request, Plan(measure, budget), hosts, scratch, groups)
+            request, halves = resampler.request, resampler.halves(key, resamples)
+        plan = Plan(measure, budget, precision)
+        result, undefined = _run(request, plan, hosts, store, scratch, progress)
         if resamples:
-            halves = []
-            if grouped:
-                check_same_rows({"xs": (result.attrs["n"],), "groups": grouped.of_row.shape})
-            quiet = None if progress and hosts.rank == 0 else True
-            for index in trange(resamples, desc="resampling", disable=quiet, leave=False):
-                rows = np.asarray(half_sample(split_key, index, result.attrs["n"], grouped))
-                folder = None if store is None else folder_of_half(store, rows)
-                half, names = score(on_rows(request, measure, rows), folder, keeps_prepared=False)
-                halves.append(half.values)
-                undefined += [f"half of {name}" for name in names if name not in undefined]
-            result = _with_halves(result, halves)
-            if grouped:
-                # A coordinate, as arithmetic on the cells may drop attrs.
-                result = result.assign_coords(effective_groups=grouped.effective_count)
+            result, names = resampler.with_halves(result, halves, store, progress)
+            undefined += [f"half of {name}" for name in names if name not in undefined]
     warn_undefined(undefined)
     return result
 
 
-def _score(
-    request: Request,
-    store: str | os.PathLike | None,
-    *,
-    plan: Plan,
-    hosts: Hosts,
-    scratch: Path,
-    repeats: float,
-    progress: bool = False,
-    keeps_prepared: bool = True,
+def _run(
+    request: Request, plan: Plan, hosts: Hosts, store: Where | None, scratch: Path, progress: bool
 ) -> tuple[xarray.DataArray, list[str]]:
-    """The scores on one set of rows, and the names of the entries that are undefined there."""
-    inspector = Inspector(plan.measure)
-    placement = _place(request, inspector, plan, hosts, repeats)
-    run = Run(
-        request, placement, inspector, store, scratch, progress, keeps_prepared=keeps_prepared
-    )
-    return run.finish()
+    """The scores, and the names of the entries that are undefined."""
 
+    def run(*, exactly: bool) -> tuple[xarray.DataArray, list[str]]:
+        inspector = Inspector(plan.measure)
+        known = previewed(request, inspector)
+        placement = choose(request, known, inspector, plan, hosts, exactly=exactly)
+        return Run(request, known, placement, inspector, store, scratch, progress).finish()
 
-def _with_halves(whole: xarray.DataArray, halves: list[np.ndarray]) -> xarray.DataArray:
-    labelled = whole.expand_dims(resample=np.arange(1 + len(halves)), axis=-1)
-    return labelled.copy(data=np.stack([whole.values, *halves], axis=-1))
-
-
-def _place(
-    request: Request, inspector: Inspector, plan: Plan, hosts: Hosts, repeats: float
-) -> Placement:
-    """Check all that can be known without reading, and choose how to use the devices."""
-    known: dict[Sizes, str] = {}
-    first_time: list[Sizes] = []
-    for entry in request.entries:
-        if entry.data.is_opaque:
-            continue
-        # A lazy confounder's shape is unknown until it is read, so assume the entry's own.
-        inputs = entry.data.preview if entry.inputs.is_opaque else entry.inputs.preview
-        sizes = inspector.inspect(entry, entry.data.preview, inputs)[1]
-        known.setdefault(sizes, entry.data.name)
-        # Whoever prepares a confounder will sweep again, and that pays for compiling.
-        first_time += [] if isinstance(inputs, PreparedInputs) else [sizes]
-
-    too_large = [s for s in known if plan.needed_bytes(*s) > plan.memory]
-    can_split = hosts.devices[1:] and plan.measure.traits.splits_rows
-    if can_split and any(plan.cost(s.n, s.p, s.p0).is_dense for s in too_large):
-        plan = replace(
-            plan, measure=plan.measure.by_method("polynomial"), shards=len(hosts.devices)
-        )
-    for sizes, name in known.items():
-        plan.check(name, *sizes)
-    if plan.shards > 1:
-        return Split(plan, hosts, too_large[0].n)
-    return Spread(plan.for_first_call(first_time, repeats), hosts)
+    try:
+        return run(exactly=False)
+    except TooRough as rough:
+        reason = f"Only an exact sweep can hold {rough} to precision={plan.precision}."
+    try:
+        return run(exactly=True)
+    except ValueError as error:
+        raise ValueError(f"{reason} But {error}") from None

@@ -12,10 +12,8 @@ from jdsim.capturing.batches import Wanted, is_stream
 from jdsim.capturing.capture import Capturer
 from jdsim.capturing.pooling import Pool
 from jdsim.capturing.torch_pass import Runner
-from jdsim.core.arguments import Data
-from jdsim.core.checks import check_measure
+from jdsim.core.arguments import Data, as_array
 from jdsim.core.measure import Measure
-from jdsim.measures.dcka import DCKA
 from jdsim.torch import bridge
 from jdsim.training import loss, regularizer
 from jdsim.training.regularizer import PerPair
@@ -101,9 +99,10 @@ def dcka_loss(
     >>> bool(dcka_loss(x - x.grad, teacher, inputs) < loss)
     True
     """
-    _check(DCKA(**options) if measure is None else measure, target, axis_name)
+    measure = loss.chosen_measure(measure, options)
+    _check(measure, target, mask, axis_name)
     arrays = {"x": x, "y": y, "inputs": inputs, "inputs_y": inputs_y, "mask": mask}
-    return bridge.call(loss.dcka_loss, {"measure": measure, **options}, **arrays, target=target)
+    return bridge.call(loss.dcka_loss, {"measure": measure}, **arrays, target=target)
 
 
 @torch.compiler.disable
@@ -116,9 +115,10 @@ def dcka_regularizer(
     pairs: Iterable[Hashable] | Mapping[Hashable, Hashable] | None = None,
     weights: PerPair = 1.0,
     target: PerPair = 1.0,
-    measure: Measure = DCKA(),
+    measure: Measure | None = None,
     mask: Data = None,
     axis_name: None = None,
+    **options: Any,
 ) -> tuple[Tensor, dict[Hashable, Tensor]]:
     """The penalty and each pair's score as tensors, by `jdsim.dcka_regularizer`.
 
@@ -131,9 +131,10 @@ def dcka_regularizer(
     >>> teacher = {"early": 2 * inputs**2, "late": inputs**3}
     >>> penalty, scores = dcka_regularizer(student, teacher, inputs, weights=[1, 0.5])
     >>> print(f"{penalty:.2f} {scores['early']:.2f} {scores['late']:.2f}")
-    0.50 1.00 nan
+    1.00 1.00 nan
     """
-    _check(measure, target, axis_name)
+    measure = loss.chosen_measure(measure, options)
+    _check(measure, target, mask, axis_name)
     if isinstance(reference, Mapping):
         # A gradient of zero would still be passed back through the whole teacher.
         reference = {k: a.detach() if isinstance(a, Tensor) else a for k, a in reference.items()}
@@ -151,9 +152,9 @@ def dcka_regularizer(
     )
 
 
-def _check(measure: Measure, target: PerPair, axis_name: object) -> None:
+def _check(measure: Measure, target: PerPair, mask: Data, axis_name: object) -> None:
     """What the compiled program cannot check."""
-    check_measure(measure)
+    loss.check_real_rows(measure, None if mask is None else as_array(mask, "mask"))
     for one in jax.tree.leaves(list(target.values()) if isinstance(target, Mapping) else target):
         loss.check_target(measure, one)
     if axis_name is not None:

@@ -3,27 +3,34 @@
 import difflib
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
-from jdsim.core import checks, steps
+from jdsim.core import checks, stacking, steps
 from jdsim.core.arguments import Data, as_array
-from jdsim.core.checks import check_measure
-from jdsim.core.confounders import once_each
+from jdsim.core.confounders import identity
 from jdsim.core.measure import Measure
+from jdsim.core.prepared import Prepared
+from jdsim.core.stacking import Stack
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.sharding import AxisName
-from jdsim.measures.dcka import DCKA
 from jdsim.training.loss import (
+    check_real_rows,
     check_target,
+    chosen_measure,
     distance_to_target,
     refuse_torch_gradients,
     whole_batch,
 )
 
 PerPair = Data | Sequence[Data] | Mapping[Hashable, Data]
+# For each pair, which stack holds one of its sides, and at which index.
+Places = tuple[tuple[int, int], ...]
 
 
 @on_own_device
@@ -36,14 +43,16 @@ def dcka_regularizer(
     pairs: Iterable[Hashable] | Mapping[Hashable, Hashable] | None = None,
     weights: PerPair = 1.0,
     target: PerPair = 1.0,
-    measure: Measure = DCKA(),
+    measure: Measure | None = None,
     mask: Data = None,
     axis_name: AxisName | None = None,
+    **options: Any,
 ) -> tuple[Float[Array, ""], dict[Hashable, Float[Array, ""]]]:
     """The weighted sum of `dcka_loss` over pairs of layers, and each pair's score.
 
     No gradient reaches the reference. A pair whose score is undefined, as for a collapsed layer,
-    has the score NaN, and adds its worst loss with a zero gradient.
+    has the score NaN, and adds its worst loss with a zero gradient. Pairs of one shape are scored
+    together, so they compile once.
 
     Inside `shard_map`, pass `axis_name`. The penalty is then already the whole batch's, so take
     the mean of the other losses, and then the mean, never the sum, of the gradients::
@@ -63,8 +72,7 @@ def dcka_regularizer(
             from the one to the other. By default, every name in `student`. These key the scores.
         weights, target: One number for all pairs, or a list or mapping with one for each. The
             confounders may be given so too, as a `baseline` is.
-        measure: Any measure that has a gradient.
-        mask: Which rows count, as in a padded last batch.
+        measure, mask, options: As for `dcka_loss`: by default the score is debiased dCKA.
         axis_name: The mesh axis that the rows are split over, inside `shard_map`.
 
     >>> inputs = jax.random.normal(jax.random.key(0), (64, 8))
@@ -72,42 +80,82 @@ def dcka_regularizer(
     >>> teacher = {"early": 2 * inputs**2, "late": inputs**3}
     >>> penalty, scores = dcka_regularizer(student, teacher, inputs, weights=[1, 0.5])
     >>> print(f"{penalty:.2f} {scores['early']:.2f} {scores['late']:.2f}")
-    0.50 1.00 nan
+    1.00 1.00 nan
     """
-    check_measure(measure)
+    measure = chosen_measure(measure, options)
     names = _pair_names(student, pairs)
-    refuse_torch_gradients(student=dict(_mapping("student", student)), inputs=inputs)
     keys = list(names)
+    refuse_torch_gradients(student=dict(_mapping("student", student)), inputs=inputs)
     targets, factors = _per_pair("target", target, keys), _per_pair("weights", weights, keys)
-    for _, one in targets.values():
+    for one in targets:
         check_target(measure, one)
-    own = _confounders("inputs", inputs, keys)
-    theirs = own if inputs_y is None else _confounders("inputs_y", inputs_y, keys)
-    given = [
-        checks.Operand(f"{side}[{name!r}]", _layer(side, layers, name), *confounder)
-        for key, (ours, other) in names.items()
-        for side, layers, name, confounder in (
-            ("student", student, ours, own[key]),
-            ("reference", reference, other, theirs[key]),
-        )
-    ]
-    mask, *arrays = whole_batch(axis_name, mask, *(a for s in given for a in (s.data, s.inputs)))
-    whole = zip(given, arrays[::2], arrays[1::2], strict=True)
-    given = [operand._replace(data=x, inputs=z) for operand, x, z in whole]
-    ready, mask = checks.operands(measure, given, mask)
-    prepared = once_each(
-        lambda z: steps.prepare_inputs(measure, z, mask), (o.inputs for o in ready)
-    )
-    sides = [(operand.data, z) for operand, z in zip(ready, prepared, strict=True)]
+    own = checks.for_each(inputs, "inputs", "pairs", keys)
+    theirs = own if inputs_y is None else checks.for_each(inputs_y, "inputs_y", "pairs", keys)
+    our_names, their_names = zip(*names.values(), strict=True)
+    ours, our_of_pair = _distinct_operands("student", student, our_names, own)
+    others, other_of_pair = _distinct_operands("reference", reference, their_names, theirs)
 
-    terms, scores = [], OrderedDict()
-    for key, ours, other in zip(keys, sides[::2], sides[1::2], strict=True):
-        a = steps.prepare(measure, *ours, mask)
-        b = steps.prepare(measure, *jax.lax.stop_gradient(other), mask)
-        scores[key] = steps.compare(measure, a, b)
-        loss = distance_to_target(scores[key], a.finite & b.finite, targets[key][1])
-        terms.append(_as_weight(*factors[key]) * loss)
-    return jnp.stack(terms).sum(), scores
+    given = ours + others
+    mask, *arrays = whole_batch(axis_name, mask, *(a for o in given for a in (o.data, o.inputs)))
+    whole = zip(given, arrays[::2], arrays[1::2], strict=True)
+    ready, mask = checks.operands(
+        measure, [o._replace(data=x, inputs=z) for o, x, z in whole], mask
+    )
+    check_real_rows(measure, mask)
+    ready = stacking.with_prepared_inputs(measure, ready, mask)
+    # The two sides have stacks of their own, so that the backward pass skips the reference.
+    left = stacking.prepare(measure, ready[: len(ours)], mask)
+    right = stacking.prepare(measure, ready[len(ours) :], mask)
+
+    scores, finite = _score_pairs(
+        (measure, _places(left, our_of_pair), _places(right, other_of_pair)),
+        [stack.values for stack in left],
+        jax.lax.stop_gradient([stack.values for stack in right]),
+    )
+    losses = distance_to_target(measure, scores, finite, jnp.stack(targets))
+    return (jnp.stack(factors) * losses).sum(), OrderedDict(zip(keys, scores, strict=True))
+
+
+def _distinct_operands(
+    side: str, layers: Mapping, names: Sequence[Hashable], confounders: list[tuple[str, Data]]
+) -> tuple[list[checks.Operand], list[int]]:
+    """Each layer with its confounder, once however many pairs have it, and each pair's index."""
+    keys = [(name, identity(z)) for name, (_, z) in zip(names, confounders, strict=True)]
+    distinct = dict(zip(keys, confounders, strict=True))
+    operands = [
+        checks.Operand(f"{side}[{name!r}]", _layer(side, layers, name), *confounder)
+        for (name, _), confounder in distinct.items()
+    ]
+    return operands, list(map(list(distinct).index, keys))
+
+
+def _places(stacks: list[Stack], operands: list[int]) -> Places:
+    found = {m: (s, i) for s, stack in enumerate(stacks) for i, m in enumerate(stack.members)}
+    return tuple(found[operand] for operand in operands)
+
+
+@steps.step
+def _score_pairs(
+    layout: tuple[Measure, Places, Places], left: list[Prepared], right: list[Prepared]
+) -> tuple[Float[Array, " pairs"], Bool[Array, " pairs"]]:
+    """Each pair's score, and whether its data was finite. Two stacks meet in one `vmap`."""
+    measure, ours, others = layout
+    groups = stacking.groups((a, b) for (a, _), (b, _) in zip(ours, others, strict=True))
+    scores, finite = [], []
+    for group in groups:
+        a, b = _take(left, [ours[i] for i in group]), _take(right, [others[i] for i in group])
+        scores.append(jax.vmap(partial(steps.compare, measure))(a, b))
+        finite.append(a.finite & b.finite)
+    order = np.argsort(np.concatenate(groups))
+    return jnp.concatenate(scores)[order], jnp.concatenate(finite)[order]
+
+
+def _take(stacks: list[Prepared], places: list[tuple[int, int]]) -> Prepared:
+    """The values at these places, which are all in one stack."""
+    stack, indices = stacks[places[0][0]], [index for _, index in places]
+    if indices == list(range(np.size(stack.defined))):
+        return stack
+    return jax.tree.map(lambda leaf: leaf[np.array(indices)], stack)
 
 
 def _pair_names(student: Mapping, pairs: Iterable | None) -> dict[Hashable, tuple]:
@@ -140,22 +188,15 @@ def _layer(side: str, layers: Mapping, name: Hashable) -> Data:
     return layers[name]
 
 
-def _per_pair(name: str, value: PerPair, keys: list) -> dict[Hashable, tuple[str, Data]]:
-    """Each pair's value, with the name that errors give it."""
+def _per_pair(name: str, value: PerPair, keys: list) -> list[Data]:
+    """One number for each pair."""
     if not isinstance(value, Mapping | Sequence):
-        return dict.fromkeys(keys, (name, value))
+        value = [value] * len(keys)
     if len(value) != len(keys) or (isinstance(value, Mapping) and set(value) != set(keys)):
         given = list(value) if isinstance(value, Mapping) else f"{len(value)} entries"
         raise ValueError(f"{name} has {given}, but needs one value, or one for each of {keys}.")
-    values = [value[key] for key in keys] if isinstance(value, Mapping) else value
-    return {key: (f"{name}[{key!r}]", one) for key, one in zip(keys, values, strict=True)}
-
-
-def _confounders(name: str, inputs: PerPair, keys: list) -> dict[Hashable, tuple[str, Data]]:
-    return dict(zip(keys, checks.for_each(inputs, name, "pairs", keys), strict=True))
-
-
-def _as_weight(name: str, value: Data) -> Data:
-    if as_array(value, name).ndim:
+    listed = [value[key] for key in keys] if isinstance(value, Mapping) else value
+    numbers = [as_array(one, name) for one in listed]
+    if any(number.ndim for number in numbers):
         raise ValueError(f"{name} must be one number, or a list or mapping with one for each pair.")
-    return value
+    return numbers

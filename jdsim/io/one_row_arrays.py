@@ -1,0 +1,53 @@
+"""A folder in which every array is one example of one layer, as Net2Brain writes it."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import xarray
+
+from jdsim.sweeps.sources import Archive, Source, stand_in
+
+
+def stacked(folder: Path, files: Mapping[str, Source | Archive]) -> Archive | None:
+    """The layers, with the examples' names as row labels. None for any other folder."""
+    # A file of one array without a name holds the one layer, which is named after the folder.
+    unnamed = folder.resolve().name
+    grid = {
+        name: one.sources if isinstance(one, Archive) else {unnamed: one}
+        for name, one in files.items()
+    }
+    shapes = [[getattr(a.preview, "shape", ()) for a in row.values()] for row in grid.values()]
+    if any(shape[:1] != (1,) or not shape[1:] for row in shapes for shape in row):
+        return None
+    (first, keys), *others = grid.items()
+    if odd := next((name for name, row in others if row.keys() != keys.keys()), None):
+        raise ValueError(
+            f"the arrays in {folder} have one row each, but {first} and {odd} hold different ones. "
+            "Move one away."
+        )
+    # A file holds either an example's layers or, once consolidated, a layer's examples. The
+    # examples of a layer share one shape. If all arrays do, the examples are the more numerous.
+    has_one_shape = all(len(set(row)) == 1 for row in shapes)
+    files_differ = len({row[0] for row in shapes}) > 1
+    if not (has_one_shape and len(keys) > 1 and (files_differ or len(keys) > len(grid))):
+        grid = {key: {name: row[key] for name, row in grid.items()} for key in keys}
+    return Archive({name: _layer(f"{folder}[{name!r}]", rows) for name, rows in grid.items()})
+
+
+def _layer(name: str, rows: Mapping[str, Source]) -> Source:
+    first, *others = rows.values()
+    if odd := next((row for row in others if row.preview.shape != first.preview.shape), None):
+        raise ValueError(
+            f"{first.name} has shape {first.preview.shape}, and {odd.name} {odd.preview.shape}. "
+            "Pool each example to one shape."
+        )
+    labelled = partial(xarray.DataArray, coords={"dim_0": list(rows)})
+    like = labelled(stand_in((len(rows), *first.preview.shape[1:]), first.preview.dtype))
+
+    def read() -> xarray.DataArray:
+        # Copies, since each memory map would hold its file open.
+        return labelled(np.concatenate([np.array(row.read()) for row in rows.values()]))
+
+    return Source(name, read, like)

@@ -1,0 +1,114 @@
+"""Which columns of a table are features, and which one labels the rows."""
+
+import fnmatch
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas
+from jaxtyping import Bool, Float
+
+from jdsim.io.readers import Unsupported
+
+# What pandas, R and spreadsheets call a column that only numbers the rows.
+_ROW_NUMBER = re.compile(r"|unnamed: 0(\.\d+)?|level_0|idx|index|row|#", re.IGNORECASE)
+_ID = re.compile(r"(.*[ _.-])?u?id", re.IGNORECASE)
+_LABEL = re.compile(r"labels?", re.IGNORECASE)
+# Under these names, only whole numbers are ids or labels. Others are features.
+_INDEX = re.compile(r".*[ _.-](idx|index)", re.IGNORECASE)
+_CLASS = re.compile(r"class|category|target", re.IGNORECASE)
+# An id that went through a float, as 7.0 or 7.000e+00.
+_FLOAT_SPELLING = re.compile(r"\d+\.0+|\d\.\d+e\+\d+")
+
+
+class Choices(NamedTuple):
+    """The arguments of `jdsim.io.load`, which describes them."""
+
+    names: Sequence[str] = ()
+    header: bool | None = None
+    keep: Sequence[str] = ()
+    drop: Sequence[str] = ()
+
+
+def is_id(name: str, is_whole: bool = True) -> bool:
+    is_index = is_whole and _INDEX.fullmatch(name)
+    return bool(is_index or _ROW_NUMBER.fullmatch(name) or _ID.fullmatch(name))
+
+
+def feature_columns(
+    names: Sequence[str],
+    values: Float[np.ndarray, "n p"],
+    is_text: Bool[np.ndarray, " p"],
+    is_flag: Bool[np.ndarray, " p"],
+    choices: Choices,
+) -> list[int]:
+    """The places of the features. `values` has NaN for text, and 1 and 0 for True and False."""
+    if missing := [name for name in choices.names if name not in names]:
+        raise Unsupported(f"it has no column {missing[0]!r}.")
+
+    def among(patterns: Sequence[str]) -> Bool[np.ndarray, " p"]:
+        return np.array([any(a == p or fnmatch.fnmatchcase(a, p) for p in patterns) for a in names])
+
+    is_whole, is_kept = ((values == values.round()) | np.isnan(values)).all(0), among(choices.keep)
+    is_label = [
+        is_id(name, whole) or bool(_LABEL.fullmatch(name) or (whole and _CLASS.fullmatch(name)))
+        for name, whole in zip(names, is_whole, strict=True)
+    ]
+    # One `drop` may serve several files, and must not cost the others a feature of that number.
+    is_feature = ~is_text & ~(among(choices.drop) & is_whole) & (is_kept | ~np.array(is_label))
+    if choices.names:
+        is_feature = np.isin(names, choices.names)
+    if not is_feature.any() or not len(values):
+        raise Unsupported(
+            "it has no column of numbers. Layers may also be arrays, as in .npy or .safetensors."
+        )
+    # A square table may be an RDM, where some distances are whole and others are not.
+    if not choices.names and 1 < is_feature.sum() != len(values):
+        doubtful = _could_be_ids(values, is_feature & is_whole & ~is_flag, is_feature & ~is_whole)
+        if name := next((names[i] for i in doubtful if not is_kept[i]), None):
+            raise Unsupported(
+                f"column {name} holds whole numbers, as ids and labels do, and so may be no "
+                f"feature. Leave it out with drop={name!r}, or take it with keep={name!r}, which "
+                "on the command line are --drop and --keep. Head it 'id' if it names the rows."
+            )
+    return np.flatnonzero(is_feature).tolist()
+
+
+def _could_be_ids(
+    values: Float[np.ndarray, "n p"],
+    is_whole: Bool[np.ndarray, " p"],
+    is_float: Bool[np.ndarray, " p"],
+) -> list[int]:
+    """The columns of whole numbers that are the odd ones out, or that count the rows."""
+    # A dead unit is whole too, but changes no score.
+    varying = [int(i) for i in np.flatnonzero(is_whole) if np.ptp(values[:, i]) > 0]
+    if len(varying) <= is_float.sum():
+        return varying
+    distinct = [i for i in varying if len(np.unique(values[:, i])) == len(values) > 2]
+    return [i for i in distinct if is_float.any() or np.ptp(values[:, i]) == len(values) - 1]
+
+
+def row_labels(columns: Sequence[tuple[str, Sequence[str]]]) -> pandas.Index | None:
+    """The best of these named columns of ids or text, if any can label the rows."""
+
+    def rank(column: tuple[str, Sequence[str]]) -> int:
+        name, cells = column
+        if len(set(cells)) < len(cells):
+            return 3 if is_id(name) else 5
+        if not _ROW_NUMBER.fullmatch(name):
+            return 0 if is_id(name) else 1
+        return 4 if list(cells) == list(map(str, range(len(cells)))) else 2
+
+    # Best are ids, then other distinct text, reordered row numbers, repeated ids, and a mere count.
+    best = min(columns, key=rank, default=None)
+    if best is None or rank(best) > 3:
+        return None
+    name, cells = best
+    if all(map(_FLOAT_SPELLING.fullmatch, cells)):
+        cells = [f"{float(cell):.17g}" for cell in cells]
+    # Row numbers that are left from a larger table become numbers again, as pandas had them. R's
+    # count from 1 tells of no such table.
+    is_count = list(cells) == [str(i + 1) for i in range(len(cells))]
+    is_left = all(re.fullmatch(r"0|[1-9]\d{0,15}", cell) for cell in cells) and not is_count
+    return pandas.Index(list(map(int if is_left and _ROW_NUMBER.fullmatch(name) else str, cells)))

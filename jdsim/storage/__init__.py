@@ -1,1 +1,0 @@
-"""Files: activations, labelled scores, and the store that lets a sweep resume."""

@@ -1,0 +1,155 @@
+"""Examples as people hold them: in tables, data sets and files of any depth."""
+
+import io
+import json
+
+import numpy as np
+import pandas
+import pytest
+from PIL import Image
+
+from jdsim.comparing.examples import read_examples
+
+TEXTS = [f'Ana said "no", {i} times; then left.' for i in range(9)]
+TEXTS += ["NA", "Two\n\nparagraphs.", "See the figure in a.png"]
+FRAME = pandas.DataFrame(
+    {
+        "uid": [f"a{i}" for i in range(12)],
+        "review": TEXTS,
+        "mood": ["good", "bad"] * 6,
+        "stars": 3.5,
+    }
+)
+PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 6, 3), np.uint8)
+
+
+def written(path, text):
+    path.write_text(text, encoding="utf-8", newline="")
+    return path
+
+
+def encoded(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def contents(data, **options):
+    examples = read_examples(data, 99, **options)
+    return [examples.read(i) for i in range(len(examples.items))]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("plain.csv", FRAME.to_csv(index=False)),
+        ("index.csv", FRAME.to_csv()),
+        ("bare.csv", FRAME[["review", "stars"]].to_csv(index=False, header=False)),
+        ("alone.csv", FRAME.review.rename("text").to_csv(index=False)),
+        ("numbered.csv", pandas.DataFrame(TEXTS).to_csv()),
+        (
+            "excel.CSV",
+            "\ufeffsep=;\r\n" + FRAME.to_csv(sep=";", decimal=",", lineterminator="\r\n"),
+        ),
+        ("titled.csv", "Reviews of 2024,,,\n" + FRAME.to_csv(index=False) + ",,,\n"),
+        ("tabs.tsv", FRAME.to_csv(sep="\t", index=False)),
+        ("lines.jsonl", FRAME.to_json(orient="records", lines=True)),
+        ("list.json", json.dumps(FRAME.to_dict("records"))),
+    ],
+    ids=lambda value: value if len(value) < 20 else "",
+)
+def test_the_only_column_that_fits(tmp_path, name, text):
+    assert contents(written(tmp_path / name, text)) == TEXTS
+
+
+def test_a_column_by_name_or_position(tmp_path):
+    pairs = pandas.DataFrame({"en": TEXTS, "es": TEXTS[::-1], "score": 2.5})
+    named = written(tmp_path / "named.csv", pairs.to_csv(index=False))
+    bare = written(tmp_path / "bare.csv", pairs.to_csv(index=False, header=False))
+    for data, column in [(pairs, "es"), (named, "es"), (named, 1), (bare, 1), (bare, "1")]:
+        assert contents(data, column=column) == TEXTS[::-1]
+    assert contents(pairs.en) == TEXTS
+    with pytest.raises(ValueError, match=r"--column.* 0 \(text\), 1 \(text\), 2 \(numbers\)"):
+        contents(bare)
+    for column in ("fr", "score"):
+        with pytest.raises(ValueError, match=f"no column '{column}'.* 'en'"):
+            contents(named, column=column)
+
+
+def test_quotes_in_a_tsv_file_that_quotes_nothing(tmp_path):
+    lines = ['"Stop, she said.', '"Why" he asked.', "It was late."]
+    path = written(tmp_path / "a.tsv", "".join(f"{line}\t1\n" for line in lines))
+    assert contents(path) == lines
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.csv", "text\nIt was late.\nWell, it was.\nSo we left.", "line 3 has 2 cells"),
+        ("a.csv", 'text,label\n"It was late,1\nSo we left.,0', "a quote is amiss"),
+        ("a.csv", "animal\ncat\ndog", "may or may not be a header"),
+        ("a.csv", "text,label\nIt was late.,1\n,0", "row 2 of the column 'text' .* is empty"),
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.jsonl", '{"text": "It was late."}\n{"text": null}', "row 2 .* is empty"),
+        ("a.jsonl", '{"text": "It was', "cannot read .*a.jsonl"),
+    ],
+)
+def test_tables_that_are_refused(tmp_path, name, text, cause):
+    with pytest.raises(ValueError, match=cause):
+        contents(written(tmp_path / name, text))
+
+
+def test_images_in_a_table_or_beside_it(tmp_path):
+    pytest.importorskip("pyarrow")
+    names = [f"{i}.png" for i in range(4)]
+    for name, pixels in zip(names, PIXELS, strict=True):
+        Image.fromarray(pixels).save(tmp_path / name)
+    table = pandas.DataFrame({"file_name": names, "label": ["cat", "dog"] * 2})
+    table.to_csv(tmp_path / "a.csv")
+    stored = [{"bytes": encoded(pixels), "path": "gone.png"} for pixels in PIXELS]
+    table.assign(file_name=stored).to_parquet(tmp_path / "a.parquet")
+    in_memory = pandas.DataFrame({"pixels": list(PIXELS)})
+    for data in (tmp_path / "a.csv", tmp_path / "a.parquet", in_memory):
+        np.testing.assert_array_equal(contents(data), PIXELS)
+    with pytest.raises(ValueError, match="image in row 1 of the column 'image'"):
+        contents(pandas.DataFrame({"image": [b"no image"]}))
+
+
+@pytest.mark.slow
+def test_a_hugging_face_data_set():
+    datasets, soundfile = map(pytest.importorskip, ["datasets", "soundfile"])
+    wave = np.sin(np.arange(800, dtype=np.float32))
+    soundfile.write(file := io.BytesIO(), wave, 16_000, "FLOAT", format="WAV")
+    columns = {"image": list(map(Image.fromarray, PIXELS)), "caption": TEXTS[:4], "label": range(4)}
+    columns["audio"] = [{"bytes": file.getvalue(), "path": None}] * 4
+    data = datasets.Dataset.from_dict({name: list(cells) for name, cells in columns.items()})
+    data = data.select([3, 1, 0])
+    assert contents(data.select_columns(["caption", "label"])) == [TEXTS[i] for i in (3, 1, 0)]
+    np.testing.assert_array_equal(contents(data, column="image"), PIXELS[[3, 1, 0]])
+    np.testing.assert_allclose(contents(data, column="audio")[0], wave, atol=1e-6)
+
+
+def test_rows_come_from_every_stretch_and_every_turn():
+    data = [f"{'en' if i % 2 else 'es'} {i}" for i in range(1000)]
+    chosen = read_examples(data, 100).items
+    numbers = np.array([int(line[3:]) for line in chosen])
+    np.testing.assert_array_equal(numbers // 10, np.arange(100))
+    assert len(set(numbers % 10)) == 10
+    assert 35 < sum(line.startswith("en") for line in chosen) < 65
+    assert read_examples(data, 100).items == chosen != read_examples(data, 100, seed=1).items
+
+
+@pytest.mark.parametrize(
+    ("suffix", "dtype", "white"),
+    [("png", np.uint16, 4095), ("png", np.uint16, 65535), ("tif", np.int32, 255)],
+)
+def test_deep_images_keep_their_levels_and_their_brightness(tmp_path, suffix, dtype, white):
+    grey = np.arange(256).reshape(16, 16)
+    for name, levels in {"bright": grey, "dark": grey // 16}.items():
+        deep = np.round(levels * white / 255).astype(dtype)
+        Image.fromarray(deep).save(tmp_path / f"{name}.{suffix}")
+    np.testing.assert_array_equal(np.array(contents(tmp_path))[..., 0], [grey, grey // 16])
+
+
+def test_images_whose_white_is_unknown():
+    with pytest.raises(ValueError, match="white is unknown"):
+        contents([Image.fromarray(np.full((2, 2), -1000, np.int32))])
