@@ -12,6 +12,7 @@ import numpy as np
 
 CACHE = Path.home() / ".cache" / "jdsim" / "benchmarks"
 BLOCKS = [f"layer{stage}.{block}" for stage in (1, 2, 3, 4) for block in (0, 1)]
+FLATTENED = [f"flat {block}" for block in BLOCKS]
 RELATIVE_NOISE = 0.3
 IMAGES = 10_000
 
@@ -81,8 +82,10 @@ def resnet18(weights: dict, images: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def features(outputs: dict[str, np.ndarray], layer: int | str) -> np.ndarray:
-    """A block's pooled output, or the layer that stands for a width."""
+    """A block's pooled or flattened output, or the layer that stands for a width."""
     n = len(outputs["stem"])
+    if layer in FLATTENED:
+        return outputs[layer.removeprefix("flat ")].reshape(n, -1)
     if layer == 16_384:
         return outputs["stem"].reshape(n, -1)
     if layer == 768:

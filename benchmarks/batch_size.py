@@ -8,7 +8,7 @@ import numpy as np
 
 from jdsim import capture, cka, dcka, models
 
-SIZES = [32, 128, 512, 2048]
+SIZES = [32, 128, 512, 1024]
 DRAWS = 10
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -26,7 +26,8 @@ scores = {
     "CKA": lambda r: cka(x[r], y[r]),
     "dCKA": lambda r: dcka(x[r], y[r], images[r]),
     "dCKA, unrelated rows": lambda r: dcka(x[r], shuffled[r], images[r]),
-    "debiased": lambda r: dcka(x[r], y[r], images[r], psd=False, debiased=True),
+    "debiased dCKA": lambda r: dcka(x[r], y[r], images[r], debiased=True),
+    "debiased, unrelated rows": lambda r: dcka(x[r], shuffled[r], images[r], debiased=True),
 }
 print(f"| rows | {' | '.join(scores)} |\n{'| --- ' * (len(scores) + 1)}|")
 for size in SIZES:

@@ -7,7 +7,12 @@ import numpy as np
 
 import jdsim
 
-MEASURES = {"CKA": jdsim.CKA(), "dCKA": jdsim.DCKA(), "RSA": jdsim.RSA(), "dRSA": jdsim.DRSA()}
+MEASURES = {
+    "CKA": jdsim.CKA(),
+    "dCKA": jdsim.DCKA(),
+    "RSA": jdsim.RSA(),
+    "dRSA": jdsim.DRSA(intercept=False),
+}
 NARROW, WIDE = 8, 256
 # Student's degrees of freedom. With 3, the fourth moment is infinite.
 TAILS = {"Gaussian": None, "t(5)": 5, "t(3)": 3}

@@ -18,8 +18,8 @@ VISION = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
 TEXT = "distilbert/distilbert-base-uncased"
 FINE_TUNES = f"{TEXT}-finetuned-sst-2-english", f"{TEXT}-distilled-squad"
 ROWS = 48
-# Trial passes run on this many examples.
-FEW = 2
+# Trial passes run on at most this many examples.
+FEW = 4
 
 
 def one_call(data, rows, *models):

@@ -1,4 +1,4 @@
-"""How often `calibrate` puts unrelated layers above chance, for docs/calibration.md."""
+"""How often tests reject where the answer is known. Prints tables of docs/calibration.md."""
 
 import argparse
 
@@ -7,104 +7,118 @@ import numpy as np
 from calibration import percent, print_row
 
 import jdsim
+from jdsim import CKA, DCKA, DRSA, Deconfounded
 from jdsim.stats import calibrate
 
-ROWS, WIDTHS, INPUT_WIDTH, GROUP_ROWS = 60, (8, 32, 256), 32, 5
+INPUT_WIDTH, GROUP_ROWS = 16, 5
 # With 39 orders, 0.05 is one of the possible p-values.
 ORDERS = 39
-GROUPS = np.arange(ROWS) // GROUP_ROWS
+MEASURES = {
+    "debiased dCKA": DCKA(debiased=True),
+    "the same, 5 directions": Deconfounded(CKA(debiased=True), directions=5),
+    "dCKA": DCKA(),
+    "dCKA, RBF": DCKA(kernel="rbf"),
+    "dRSA": DRSA(),
+    "dRSA, Euclidean": DRSA(distance="euclidean"),
+    "dRSA, correlation": DRSA(distance="correlation"),
+    "deconfounded Procrustes": Deconfounded(jdsim.Procrustes()),
+    "debiased CKA": CKA(debiased=True),
+}
+WITHOUT_TEST = "dRSA, correlation", "deconfounded Procrustes"
+# The weight of the inputs in x and in y, and that of a part which the two share beside them.
+KINDS = {
+    "independent": (0, 0, 0),
+    "x follows": (1, 0, 0),
+    "y follows": (0, 1, 0),
+    "both follow": (1, 1, 0),
+    "both, and share more": (1, 1, 0.5),
+}
 
 
-def noise(rng, width, grouped=False):
-    own = rng.standard_normal((ROWS, width), np.float32)
-    return own + rng.standard_normal((ROWS, width), np.float32)[GROUPS] if grouped else own
+def noise(rng, n, width, grouped):
+    """Rows of a group correlate by 0.5."""
+    own, of_groups = rng.standard_normal((2, n, width), np.float32)
+    return (own + of_groups[np.arange(n) // GROUP_ROWS]) / 2**0.5 if grouped else own
 
 
-def layers(rng, inputs=None, grouped=False):
-    """Noise or, with `inputs`, noise plus a random linear map of them with the same variance."""
+def draw(rng, n, widths, kind, grouped):
+    """Each layer is its own noise at 0.5, plus the inputs and the shared part, each turned."""
+    inputs, shared = (noise(rng, n, INPUT_WIDTH, grouped) for _ in range(2))
+    *weights, weight_of_shared = KINDS[kind]
 
-    def layer(width):
-        weights = rng.standard_normal((INPUT_WIDTH, width), np.float32) / INPUT_WIDTH**0.5
-        return noise(rng, width, grouped) + (0 if inputs is None else inputs @ weights)
+    def turned(part, width):
+        rotation = np.linalg.qr(rng.standard_normal((width, INPUT_WIDTH), np.float32))[0]
+        return part @ rotation.T * (width / INPUT_WIDTH) ** 0.5
 
-    return {width: layer(width) for width in WIDTHS}
+    def layer(weight, width):
+        signal = weight * turned(inputs, width) + weight_of_shared * turned(shared, width)
+        return signal + noise(rng, n, width, grouped) / 2
 
-
-def independent(rng, grouped=False):
-    inputs = noise(rng, INPUT_WIDTH, grouped)
-    return layers(rng, grouped=grouped), layers(rng, grouped=grouped), inputs
-
-
-def in_groups(rng):
-    return independent(rng, grouped=True)
+    return *({width: layer(weight, width) for width in widths} for weight in weights), inputs
 
 
-def one_from_inputs(rng):
-    inputs = noise(rng, INPUT_WIDTH)
-    return layers(rng, inputs), layers(rng), inputs
+def new_key(rng):
+    return jax.random.key(rng.integers(2**31))
 
 
-def both_from_inputs(rng):
-    inputs = noise(rng, INPUT_WIDTH)
-    return layers(rng, inputs), layers(rng, inputs), inputs
+def options(n, name, grouped):
+    groups = np.arange(n) // GROUP_ROWS if grouped else None
+    return {"measure": MEASURES[name], "groups": groups}
 
 
-def binary(rng):
-    xs, ys = ({w: np.float32(noise(rng, w) > -0.5) for w in WIDTHS} for _ in "xy")
-    # A row of zeros would have no neighbours.
-    return *({w: np.insert(x, 0, 1, axis=1) for w, x in side.items()} for side in (xs, ys)), None
+def of_pairs(rng, name, n, width, grouped, kinds, trials):
+    """For each kind, the percentage that `permutation_test` rejects, and any that it refuses."""
+
+    def pvalue(x, y, inputs, key):
+        given = options(n, name, grouped) | {"key": key, "resamples": ORDERS}
+        try:
+            return jdsim.permutation_test(x[width], y[width], inputs, **given).pvalue
+        except ValueError as error:
+            if "untrained" not in str(error):
+                raise
+            return np.nan
+
+    # Under jit a refusal is NaN, and so is the test that shuffles x.
+    test = pvalue if name in WITHOUT_TEST else jax.jit(pvalue)
+    for kind in kinds:
+        each = ((*draw(rng, n, [width], kind, grouped), new_key(rng)) for _ in range(trials))
+        found = np.array([test(*arguments) for arguments in each])
+        refused = f" ({100 * np.isnan(found).mean():.0f} refused)" * int(np.isnan(found).any())
+        yield f"{100 * np.mean(found < 0.0501):.1f}{refused}"
 
 
-@jax.jit
-def residual(x, inputs):
-    return jdsim.project_psd(jdsim.deconfound(jdsim.gram(x), jdsim.gram(inputs)))
-
-
-def residuals(rng):
-    """The short cut that `calibrate` does not take: deconfound once, and shuffle what is left."""
-    *sides, inputs = independent(rng)
-    return *({w: residual(x, inputs) for w, x in side.items()} for side in sides), None
-
-
-CKA, DCKA = {"measure": jdsim.CKA()}, {"measure": jdsim.DCKA()}
-SETTINGS = [
-    ("independent", "CKA", independent, CKA),
-    ("independent", "dCKA", independent, DCKA),
-    ("`xs` follow the inputs", "dCKA", one_from_inputs, DCKA),
-    ("in groups, with `groups`", "CKA", in_groups, CKA | {"groups": GROUPS}),
-    ("in groups, with `groups`", "dCKA", in_groups, DCKA | {"groups": GROUPS}),
-    ("independent and binary", "mutual k-NN", binary, {"measure": jdsim.MutualKNN()}),
-    ("in groups, without `groups`", "CKA", in_groups, CKA),
-    ("both sides follow the inputs", "dCKA", both_from_inputs, DCKA),
-    ("independent", "shuffled residuals", residuals, {"measure": jdsim.CKA(kernel="precomputed")}),
-]
-
-
-def rates(rng, draw, options, trials):
-    def trial(seed):
-        xs, ys, inputs = draw(rng)
-        key = jax.random.key(seed)
-        result = calibrate(xs, ys, inputs=inputs, key=key, permutations=ORDERS, **options)
-        above, adjusted = result.calibrated.values > 0, result.adjusted_pvalue.values <= 0.05
+def of_tables(rng, name, kind, trials):
+    def trial():
+        xs, ys, inputs = draw(rng, 60, (16, 32, 256), kind, False)
+        own = options(60, name, False) | {"key": new_key(rng)}
+        result = calibrate(xs, ys, inputs=inputs, permutations=ORDERS, progress=False, **own)
+        above, adjusted = result.above_chance.values, result.adjusted_pvalue.values <= 0.05
         return above.mean(), above.any(), adjusted.any(), result.summary_calibrated.item() > 0
 
-    cells, *others = np.transpose([trial(seed) for seed in rng.integers(2**31, size=trials)])
-    return f"{100 * cells.mean():.1f} ± {100 * cells.std() / trials**0.5:.1f}", *map(
-        percent, others
-    )
+    cells, *others = np.transpose([trial() for _ in range(trials)])
+    error = 100 * cells.std() / trials**0.5
+    return f"{100 * cells.mean():.1f} ± {error:.1f}", *map(percent, others)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", type=int, help="counted from 0; by default all")
-    parser.add_argument("--trials", type=int, default=500, help="data sets for each row")
+    parser.add_argument("table", choices=["pairs", "groups", "tables"])
+    parser.add_argument("measures", nargs="*", help=f"of {list(MEASURES)}; by default all")
+    parser.add_argument("--rows", type=int, default=60)
+    parser.add_argument("--widths", type=int, nargs="+", default=[256, 16])
+    parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
+    parser.add_argument("--trials", type=int, default=100, help="data sets for each cell")
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    print_row("layers", "measure", "a cell", "any cell", "any adjusted", "the maximum")
-    for index in options.rows or range(len(SETTINGS)):
-        data, name, *setting = SETTINGS[index]
-        rng = np.random.default_rng([options.seed, index])
-        print_row(data, name, *rates(rng, *setting, options.trials))
+    given = parser.parse_args()
+    for name in given.measures or MEASURES:
+        rng = np.random.default_rng([given.seed, list(MEASURES).index(name)])
+        if given.table == "tables":
+            for kind in ("independent", "both follow")[: 1 + MEASURES[name].deconfounded]:
+                print_row(name, kind, *of_tables(rng, name, kind, given.trials))
+            continue
+        for width in given.widths:
+            setting = name, given.rows, width, given.table == "groups"
+            print_row(*setting[:3], *of_pairs(rng, *setting, given.kinds, given.trials))
 
 
 if __name__ == "__main__":

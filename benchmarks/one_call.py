@@ -1,4 +1,4 @@
-"""A researcher's whole script, to be timed from outside: `one_call.py jdsim|numpy FOLDER`."""
+"""A whole script, to be timed from outside: `one_call.py jdsim|fingerprints|numpy FOLDER`."""
 
 import sys
 from pathlib import Path
@@ -7,10 +7,11 @@ import numpy as np
 
 by, folder = sys.argv[1], Path(sys.argv[2])
 xs, ys, inputs = np.load(folder / "x.npz"), np.load(folder / "y.npz"), np.load(folder / "z.npy")
-if by == "jdsim":
+if by != "numpy":
     import jdsim
 
-    scores = jdsim.sweep(dict(xs), dict(ys), inputs=inputs).values
+    precision = "exact" if by == "jdsim" else 0.01
+    scores = jdsim.sweep(dict(xs), dict(ys), inputs=inputs, precision=precision).values
 else:
     import peers
 

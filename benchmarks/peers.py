@@ -76,7 +76,9 @@ def scipy_drsa(x: np.ndarray, y: np.ndarray, inputs: np.ndarray) -> float:
         k *= -2
         k += norms
         k += norms[:, None]
-        return squareform(k, checks=False)
+        distances = squareform(k, checks=False)
+        distances -= distances.mean(dtype=np.float64)  # the intercept
+        return distances
 
     d0 = triangle(inputs)
 

@@ -32,23 +32,28 @@ def seconds(folder, *command):
     return time.perf_counter() - start
 
 
-def first_call(n, target, report):
+def first_call(n, target, report, quick_target=None):
     work, script = (
         f"dCKA of 8×8 layers, n = {n:,}",
         Path(__file__).with_name("one_call.py").resolve(),
     )
     with tempfile.TemporaryDirectory() as name:
         isolated(write, report.images, n, folder := Path(name))
-        times, scores = {"numpy": [], "jdsim": []}, {}
+        times, scores = {"numpy": [], "jdsim": [], "fingerprints": []}, {}
         for by in [*times] * RUNS:
             times[by].append(seconds(folder, script, by, folder))
             scores[by] = np.load(folder / "scores.npy")
-        peer, own = (
+        peer, own, quick = (
             report.show(work, f"{by}, whole process", Timing(scores[by], times[by], 0))
             for by in times
         )
-        if not (gap := np.abs(own.score - peer.score).max()) <= 1e-5:
-            report.disagreements.append(f"{work}: NumPy differs by {gap:.1e}")
+        report.check(work, own.score, peer.score, 1e-5)
+        gap = report.check(f"{work}, precision=0.01", quick.score, peer.score, 0.01)
+        if quick_target:
+            ratio, note = peer.seconds / quick.seconds, f"{gap:.1e}"
+            report.judge(
+                f"{work}, precision=0.01", ratio, "× NumPy", at_least=quick_target, note=note
+            )
         report.judge(f"{work}, first call", peer.seconds / own.seconds, "× NumPy", at_least=target)
 
         command = "-m", "jdsim", "compare", "x.npz", "y.npz", "--inputs", "z.npy"
@@ -76,5 +81,5 @@ def small_call(report):
 CASES = {
     "first-small": small_call,
     "first-1000": partial(first_call, 1000, 0.55),
-    "first-3000": partial(first_call, 3000, 1.5),
+    "first-3000": partial(first_call, 3000, 1.5, quick_target=4),
 }

@@ -46,6 +46,11 @@ class Report:
         cells = [work, f"{figure:.3g}{unit}", target, "met" if met else "**missed**", note]
         self.verdicts.append(f"| {' | '.join(cells)} |")
 
+    def check(self, work, scores, exact, bound):
+        if not (gap := np.abs(np.asarray(scores) - np.asarray(exact)).max()) <= bound:
+            self.disagreements.append(f"{work}: off by {gap:.1e}, over the bound of {bound}")
+        return gap
+
     def race(self, work, own: Timing, peer, function, load, target, share=1):
         """`share` is the part of the work that the peer is timed on."""
         by = peer if share == 1 else f"{peer}, 1 pair of {1 / share:.0f}"

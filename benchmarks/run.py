@@ -8,6 +8,7 @@ import platform
 import compare_cases
 import measure_cases
 import pair_cases
+import precision_cases
 import process_cases
 import stats_cases
 import sweep_cases
@@ -22,6 +23,7 @@ CASES = (
     | measure_cases.CASES
     | sweep_cases.CASES
     | table_cases.CASES
+    | precision_cases.CASES
     | stats_cases.CASES
     | training_cases.CASES
     | compare_cases.CASES

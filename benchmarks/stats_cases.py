@@ -37,6 +37,26 @@ def permutations(report):
     report.judge(work, ORDERS * single.seconds / test.seconds, "× separate calls", at_least=10)
 
 
+def debiased_test(name):
+    import jax
+
+    import jdsim
+
+    measure = jdsim.DCKA(debiased=True) if name == "dCKA" else jdsim.CKA()
+    return partial(
+        jdsim.permutation_test, measure=measure, key=jax.random.key(0), resamples=SHUFFLES
+    )
+
+
+def debiased_permutations(report):
+    work = f"{SHUFFLES} permutations 3,000 / 256 / 256"
+    plain, debiased = (
+        report.time(work, name, time_jax, partial(debiased_test, name), layers)
+        for name in ("CKA", "dCKA")
+    )
+    report.judge(work, plain.seconds / debiased.seconds, "× as fast by debiased dCKA", at_least=0.5)
+
+
 def layers():
     x, y, inputs = np.random.default_rng(0).standard_normal((3, 3000, 256), dtype=np.float32)
     return np.tanh(x + inputs), np.tanh(x + y + inputs), inputs
@@ -134,4 +154,9 @@ def calibration(report):
     report.judge(work, speedup, f"× {peer}", at_least=10, note=f"{gap:.0e}")
 
 
-CASES = {"permutations": permutations, "intervals": intervals, "calibrate": calibration}
+CASES = {
+    "permutations": permutations,
+    "debiased-permutations": debiased_permutations,
+    "intervals": intervals,
+    "calibrate": calibration,
+}

@@ -39,31 +39,27 @@ def time_above_arrays(function, load):
     return dataclasses.replace(timing, compile_seconds=max(0, first - timing.seconds))
 
 
-def cka_sweep(xs, ys, **options):
+def cka_sweep(xs, ys):
     import jdsim
 
     named = (dict(enumerate(side)) for side in (xs, ys))
-    return jdsim.sweep(*named, measure=jdsim.CKA(), progress=False, **options).values
+    return jdsim.sweep(*named, measure=jdsim.CKA(), progress=False).values
 
 
 def many_layers(report):
     work = "CKA of 32×32 layers, 2,000 / 512"
-    own, fast, *others = (
+    own, *others = (
         report.time(work, by, time_above_arrays, function, made_up)
         for by, function in [
             ("jdsim", cka_sweep),
-            ("jdsim, fast", partial(cka_sweep, precision="fast")),
             ("NumPy, stacked Grams", peers.numpy_cka_by_grams),
             ("NumPy, pair by pair", peers.numpy_cka_by_pairs),
         ]
     )
     peer = min(others, key=lambda timing: timing.seconds)
-    for timing, bound in ((own, 1e-5), (fast, 1e-3)):
-        if not (gap := np.abs(timing.score - peer.score).max()) <= bound:
-            report.disagreements.append(f"{work}: NumPy differs by {gap:.1e}")
+    report.check(work, own.score, peer.score, 1e-5)
     report.judge(work, peer.seconds / own.seconds, "× the faster NumPy", at_least=1)
     report.judge(work, own.peak_bytes / peer.peak_bytes, "× its memory", at_most=0.25)
-    report.judge(f"{work}, fast", own.seconds / fast.seconds, "× exact", at_least=1)
 
 
 def phases(xs, ys, **options):

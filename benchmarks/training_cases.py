@@ -69,7 +69,7 @@ def training(report):
 
 
 def eigh_loss(x, y, inputs):
-    """The same loss in PyTorch alone."""
+    """The paper's loss in PyTorch alone."""
     import torch
 
     def gram(a):
@@ -95,7 +95,8 @@ def time_torch_steps():
     body = torch.nn.Sequential(torch.nn.Linear(768, 512), torch.nn.ReLU())
     head, inputs = torch.nn.Linear(512, 10), torch.randn(BATCH, 768)
     teacher, labels = torch.tanh(inputs @ torch.randn(768, 768) / 28), torch.arange(BATCH) % 10
-    losses = {"plain": lambda *_: 0, "jdsim": jdsim.torch.dcka_loss, "eigh": eigh_loss}
+    paper = partial(jdsim.torch.dcka_loss, debiased=False)
+    losses = {"plain": lambda *_: 0, "jdsim": paper, "eigh": eigh_loss}
     times, values = {by: [] for by in losses}, {}
     # In runs, so that each meets the threads that its own last step left spinning.
     for _, by, step in itertools.product(range(ROUNDS), losses, range(40)):
