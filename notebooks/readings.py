@@ -4,7 +4,6 @@ They are PyTorch models with torchvision's layout and weights, as in the paper.
 """
 
 import functools
-import warnings
 
 import jax
 import numpy as np
@@ -125,8 +124,10 @@ def accuracy(seed, epochs):
     return xr.DataArray(np.mean(guesses.numpy() == labels))
 
 
-def layers(model, pixels, batch_size=100):
-    found = capture(model, pixels, layers=list(BLOCKS), batch_size=batch_size, progress=False)
+def layers(model, pixels, batch_size=100, **options):
+    found = capture(
+        model, pixels, layers=list(BLOCKS), batch_size=batch_size, progress=False, **options
+    )
     return {BLOCKS[name]: np.reshape(layer, (len(pixels), -1)) for name, layer in found.items()}
 
 
@@ -143,9 +144,7 @@ def random_layers(null, key, std):
         for norm in norms:
             # With no running statistics it takes those of the batch, which is all the rows.
             norm.running_mean = norm.running_var = None
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "the model has batch norm without running statistics")
-            return layers(model, test_pixels(), ROWS)
+        return layers(model, test_pixels(), ROWS, update_state=True)
     # Activations grow by up to 1e56, past float32. Scaling the pixels and every bias by one power
     # of two scales all activations by it, which changes no score.
     shrink = 2.0**-90
@@ -157,9 +156,9 @@ def random_layers(null, key, std):
 # All four measures start from a layer's Gram, so it is formed once.
 MEASURES = {
     "CKA": CKA(kernel="precomputed"),
-    "dCKA": DCKA(kernel="precomputed"),
+    "dCKA": DCKA(kernel="precomputed", intercept=False),
     "RSA": RSA(distance="precomputed"),
-    "dRSA": DRSA(distance="precomputed"),
+    "dRSA": DRSA(distance="precomputed", intercept=False),
 }
 
 

@@ -26,7 +26,8 @@ if SCALE not in ("paper", "quick", "smoke"):
     raise ValueError(f"JDSIM_SCALE is {SCALE!r}, but must be paper, quick or smoke.")
 DATA = os.environ.get("JDSIM_DATA", "")
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "jdsim", "notebooks", SCALE)
-MEASURES = {"CKA": CKA(), "dCKA": DCKA(), "RSA": RSA(), "dRSA": DRSA()}
+# The paper's forms: its regression has no intercept, which changes nothing for linear dCKA.
+MEASURES = {"CKA": CKA(), "dCKA": DCKA(), "RSA": RSA(), "dRSA": DRSA(intercept=False)}
 
 jax.config.update("jax_compilation_cache_dir", str(CACHE / "compiled"))
 plt.rcParams.update({"figure.dpi": 72, "figure.constrained_layout.use": True})
