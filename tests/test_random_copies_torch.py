@@ -138,6 +138,23 @@ def test_buffers_of_a_frozen_norm_are_reset_and_others_are_named():
     torch.testing.assert_close(fresh[0].state_dict(), model[0].state_dict(), rtol=0, atol=1e-4)
 
 
+def test_weights_in_a_buffer_do_not_reach_the_baseline():
+    class Frozen(nn.Module):
+        def __init__(self, weights):
+            super().__init__()
+            self.register_buffer("stored", weights)
+
+        def forward(self, x):
+            return x @ self.stored
+
+    # The layer reads four directions of its 32 inputs, and an untrained one reads them all.
+    x, weights = gaussian(200, 32), gaussian(32, 4, seed=1) @ gaussian(4, 64, seed=2)
+    model = nn.Sequential(Frozen(torch.tensor(weights)))
+    factor = baseline(model, torch.tensor(x), key=KEY, layers="0")["0"]
+    assert reference.cka(factor, x) > 0.9
+    assert reference.cka(factor, x @ weights) < 0.5
+
+
 def test_quantised_weights_are_refused():
     model = nn.Linear(2, 2)
     model.weight = nn.Parameter(torch.ones(2, 2, dtype=torch.int8), requires_grad=False)

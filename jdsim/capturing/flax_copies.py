@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,8 +11,9 @@ from flax import linen, nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jdsim.capturing import flax_pass
-from jdsim.capturing.default_init import mean_and_std, warn_kept
+from jdsim.capturing.default_init import looks_like_weights, mean_and_std, warn_kept
 from jdsim.capturing.stacks import names_of, shapes_of, stacks
+from jdsim.linalg.devices import to_numpy
 
 Weights = Float[Array, "..."]
 Model = nnx.Module | linen.Module
@@ -69,8 +71,22 @@ def untrained(model: Model, key: PRNGKeyArray, args: tuple, kwargs: dict[str, An
             return jnp.full_like(old, names[-1] in ("scale", "var"))
         return _by_rule(names, old, key, shape, _nnx_fan_in(module, names[-1]))
 
-    warn_kept(_float_names(rest[0]))
-    return nnx.merge(graph, _redraw(learned, key, draw), *rest, copy=True)
+    kept: list[str] = []
+    # The parameters take the first keys that follow from this one.
+    own_key = jax.random.fold_in(key, len(jax.tree.leaves(learned)))
+    others = _redraw(rest[0], own_key, partial(_stored_array, kept))
+    warn_kept(kept)
+    return nnx.merge(graph, _redraw(learned, key, draw), others, copy=True)
+
+
+def _stored_array(kept: list[str], names: tuple[str, ...], old: Any, key: PRNGKeyArray) -> Any:
+    """An array that is no parameter: shuffled if it was learned, and else named in `kept`."""
+    if not _is_float(old):
+        return old
+    if looks_like_weights(old):
+        return _placed_like(old, shuffled(jnp.asarray(to_numpy(old)), key))
+    kept.append(".".join(names))
+    return old
 
 
 def _nnx_shape(module: nnx.Module | None, name: str) -> tuple[int, ...] | None:
@@ -97,14 +113,13 @@ def _untrained_linen(model: linen.Module, key: PRNGKeyArray, made: Any) -> linen
     found = stacks(shapes_of(model.variables.get("params", {}))).values()
     # A kernel alone may as well be a convolution's.
     stacked = {("params", *path) for paths in found if len(paths) > 1 for path in paths}
-    kept = []
+    kept: list[str] = []
 
     def draw(names: tuple[str, ...], old: Weights, key: PRNGKeyArray) -> Weights:
         if names in initial:
             return _placed_like(old, initial[names].astype(old.dtype))
         if names[0] not in ("params", "batch_stats"):
-            kept.extend([".".join(names)] if _is_float(old) else [])
-            return old
+            return _stored_array(kept, names, old, key)
         shape = old.shape[names in stacked :]
         is_attention = names[-2] in _ATTENTION_INPUTS and len(shape) == 3
         return _by_rule(names, old, key, shape, shape[0] if is_attention else None)
@@ -142,10 +157,6 @@ def _redraw(tree: Any, key: PRNGKeyArray, draw: Callable[..., Weights]) -> Any:
 
 def _is_float(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.floating)
-
-
-def _float_names(tree: Any) -> list[str]:
-    return [".".join(names_of(path)) for path, a in jax.tree.leaves_with_path(tree) if _is_float(a)]
 
 
 def _rebind(model: linen.Module, variables: Any) -> linen.Module:

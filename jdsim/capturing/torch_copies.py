@@ -18,7 +18,7 @@ import torch
 from jaxtyping import PRNGKeyArray
 from torch import Tensor, nn
 
-from jdsim.capturing.default_init import mean_and_std, warn_kept
+from jdsim.capturing.default_init import looks_like_weights, mean_and_std, warn_kept
 from jdsim.capturing.torch_constructors import buildable, take_from_constructors
 
 # The magnitude of a weight-normalised layer, and its direction, in torch's two spellings.
@@ -71,8 +71,10 @@ def untrained(model: nn.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) ->
         kept = []
         for prefix, module in fresh.named_modules():
             for name in _fill_by_rule(module):
-                kept.append(f"{prefix}.{name}".lstrip("."))
-                module.get_buffer(name).copy_(model.get_buffer(kept[-1]))
+                stored = _on_cpu(model.get_buffer(path := f"{prefix}.{name}".lstrip(".")))
+                is_learned = looks_like_weights(stored)
+                module.get_buffer(name).copy_(shuffled(stored, None) if is_learned else stored)
+                kept += [] if is_learned else [path]
         warn_kept(kept)
         return _placed_like(model, fresh)
 
