@@ -11,7 +11,7 @@ MEASURES = {
     "CKA": jdsim.CKA(),
     "dCKA": jdsim.DCKA(),
     "RSA": jdsim.RSA(),
-    "dRSA": jdsim.DRSA(intercept=False),
+    "dRSA": jdsim.DRSA(),
 }
 NARROW, WIDE = 8, 256
 # Student's degrees of freedom. With 3, the fourth moment is infinite.
