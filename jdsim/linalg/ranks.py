@@ -1,10 +1,13 @@
 """Tie-averaged ranks."""
 
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import Buffer, buffer_callback
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jdsim.linalg.guards import refuse_gradient
 
@@ -12,6 +15,8 @@ _NO_GRADIENT = (
     "Spearman correlation has no gradient, because ranks are piecewise constant. "
     "Use correlation='pearson', or dcka_loss."
 )
+# Fewer values than this are sorted sooner than a thread starts.
+_MIN_SHARED_SORT = 2**17
 
 
 def ranks(values: Float[Array, "i j"], *, use_host: bool) -> Float[Array, "i j"]:
@@ -68,5 +73,17 @@ def _sort_on_host(values: Float[np.ndarray, " m"]) -> tuple[np.ndarray, np.ndarr
     words = np.empty((len(values), 2), "<i4")
     words[:, 0] = np.arange(len(values), dtype=np.int32)
     words[:, 1] = bits ^ ((bits >> 31) & 0x7FFFFFFF)
-    words.view("<i8").sort(axis=0)
+    _sort_in_place(words.view("<i8").ravel(), threads=os.cpu_count() or 1)
     return words[:, 1], words[:, 0]
+
+
+def _sort_in_place(words: Int[np.ndarray, " m"], threads: int) -> None:
+    """NumPy sorts on one core, so the lower and the upper half each get their own."""
+    if threads < 2 or len(words) < _MIN_SHARED_SORT:
+        words.sort()
+        return
+    words.partition(middle := len(words) // 2)
+    with ThreadPoolExecutor(1) as pool:
+        lower = pool.submit(_sort_in_place, words[:middle], threads // 2)
+        _sort_in_place(words[middle:], threads // 2)
+        lower.result()
