@@ -14,7 +14,6 @@ from cases import assert_close, triple
 
 from jdsim import CKA, Predictivity, io, sweep
 from jdsim.io.layer_folder import write_layers
-from jdsim.io.natural_order import natural
 from jdsim.selftest import reference
 
 X, Y, _ = triple()
@@ -369,7 +368,9 @@ def test_what_np_save_makes_of_other_things(value, cause):
     ],
 )
 def test_natural_order(names):
-    assert natural(names[::-1]) == names
+    for name in reversed(names):
+        np.save(f"{name}.npy", X)
+    assert list(io.load(".")) == names
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from cases import (
     triple,
 )
 from scipy import stats
+from scipy.spatial.distance import pdist
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA
@@ -151,6 +152,16 @@ def test_degenerate_data_on_the_iterated_route(n, side):
     for arrays in degenerate(*networks(patches(n, side), 32, 32)):
         assert_exact(measure, *arrays)
         assert all(np.isfinite(g).all() for g in gradient(*arrays))
+
+
+@pytest.mark.parametrize("cores", [1, 3, 8])
+def test_ranks_do_not_depend_on_the_number_of_cores(cores, monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    # Enough pairs for the sort to be shared out twice over, and long runs of ties across the cuts.
+    x = gaussian(800, 3).round()
+    y = x + gaussian(800, 3, seed=1)
+    wanted = stats.spearmanr(*(pdist(np.float64(a), "sqeuclidean") for a in (x, y))).statistic
+    assert_close(RSA()(x, y), wanted, 1e-5)
 
 
 @pytest.mark.parametrize("width", [5, 40])

@@ -11,10 +11,9 @@ from numpy import nan
 from numpy.testing import assert_allclose
 
 from jdsim import CKA, baseline, models
-from jdsim.capturing.random_copies import reinitialize
+from jdsim.models import random_network_scores, reinitialize
 from jdsim.selftest import reference
 from jdsim.stats import null_test
-from jdsim.stats.random_networks import random_network_scores
 
 KEY = jax.random.key(0)
 X = gaussian(20, 24)
