@@ -61,7 +61,7 @@ def calibrate(
         groups: As for `permutation_test`.
         summary: One number for the table, judged against that of each shuffled table. `"max"` and
             `"mean"` leave out undefined cells. A function gets a NumPy array of `score`'s shape.
-        mesh: Its devices share out the orders. Every host reads every entry.
+        mesh: As for `sweep`. Its devices share out the orders. Every host reads every entry.
         store: A folder that keeps the shuffled scores for later calls.
 
     Returns:

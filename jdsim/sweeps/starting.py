@@ -31,6 +31,8 @@ def hosts_and_request(
     hosts = Hosts([own_device(*sides)] if mesh is None else [*mesh.devices.flat])
     callers_mesh = None if jax.sharding.get_abstract_mesh().empty else jax.sharding.get_mesh()
     request = hosts.own(lambda: gather(*sides, measure, match, callers_mesh))
+    if request.spans_hosts and mesh is None:
+        hosts = Hosts(jax.devices())
     if store is not None:
         check_storable(measure, request.grid)
     return hosts, request

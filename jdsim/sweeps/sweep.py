@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import jax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
@@ -98,8 +97,6 @@ def sweep(
         name = "groups" if key is None else "key"
         raise ValueError(f"{name} has no effect without resamples. Pass resamples=100 too.")
     hosts, request = hosts_and_request((xs, ys, inputs, inputs_y), measure, match, mesh, store)
-    if request.spans_hosts and mesh is None:
-        hosts = Hosts(jax.devices())
     budget = common_budget(hosts, memory)
 
     with workspace(hosts, measure) as scratch:
