@@ -81,7 +81,7 @@ def calibrate(
     if not callable(summary):
         check_choice("summary", summary, _SUMMARIES, ", or a function of the table")
     sides = xs, ys, inputs, inputs_y
-    with resampling(sides, measure, match, groups, mesh, memory, store) as resampler:
+    with resampling(sides, measure, groups, memory, store, match, mesh) as resampler:
         shuffles = resampler.shuffles(key, permutations)
         shuffles, beyond = valid_test(
             resampler, shuffles, lambda test: resampler.table(None, test)[0]

@@ -113,24 +113,22 @@ def _result(scores: Float[Array, " 1+resamples"], beyond: Float[Array, ""]) -> P
 
 def shuffled(
     xs: Mapping,
-    ys: Mapping | None = None,
+    ys: Mapping | None,
     *,
-    inputs: Data = None,
-    inputs_y: Data = None,
-    measure: Measure = DCKA(),
-    match: Match = None,
+    inputs: Data,
+    inputs_y: Data,
+    measure: Measure,
     key: PRNGKeyArray,
-    permutations: int = 199,
-    groups: Data = None,
-    mesh: Mesh | None = None,
-    memory: float | str | None = None,
-    store: Where | None = None,
-    progress: bool = True,
+    permutations: int,
+    groups: Data,
+    memory: float | str | None,
+    store: Where | None,
+    progress: bool,
 ) -> xarray.DataArray:
     """The null of `calibrate`: the table of `sweep` under each shuffle, along a last dim `draw`."""
     check_draws("permutations", permutations, 1, "for a null")
     sides = xs, ys, inputs, inputs_y
-    with resampling(sides, measure, match, groups, mesh, memory, store) as resampler:
+    with resampling(sides, measure, groups, memory, store) as resampler:
         tables = resampler.table(resampler.shuffles(key, permutations), None, store, progress)
     return labelled(resampler, tables[1:])
 
@@ -139,11 +137,11 @@ def shuffled(
 def resampling(
     sides: Sides,
     measure: Measure,
-    match: Match,
     groups: Data,
-    mesh: Mesh | None,
     memory: float | str | None,
     store: Where | None,
+    match: Match = None,
+    mesh: Mesh | None = None,
 ) -> Iterator[Resampler]:
     """All arguments are as for `sweep`."""
     check_measure(measure)
