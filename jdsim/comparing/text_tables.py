@@ -14,6 +14,7 @@ import numpy as np
 import pandas
 
 from jdsim.comparing.media import IMAGES, SOUNDS
+from jdsim.core.row_labels import is_count
 
 # A name, or a position from 0.
 Column = str | int | None
@@ -104,8 +105,9 @@ def _has_header(rows: list[list[str]], column: Column) -> bool:
     top, is_position = rows[0], str(column).isdigit()
     titles = list(filter(None, top))
     # pandas numbers the columns that have no names.
-    is_count = titles == list(map(str, range(len(titles))))
-    if is_count or (column in top and not is_position) or any(map(_USUAL_TITLE.fullmatch, top)):
+    if is_count(titles, starts=[0]):
+        return True
+    if (column in top and not is_position) or any(map(_USUAL_TITLE.fullmatch, top)):
         return True
     like_data = any(cell_type(cell) != "word" for cell in titles)
     columns = (list(map(cell_type, cells)) for cells in zip(*rows[:1000], strict=False))

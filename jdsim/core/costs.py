@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
-from jdsim.core.arguments import check_fits, check_indexable
+from jdsim.core.arguments import MAX_INDEXED_ROWS, check_fits, check_indexable
 from jdsim.linalg.routes import platform
 
 # Beside its work, a dense measure holds its result and two matrices on their way to the device.
@@ -53,6 +53,9 @@ class Cost(NamedTuple):
     def gains_from_batching(self, n: int) -> bool:
         """Whether several representations are prepared faster under `vmap` than one by one."""
         return not self.is_dense or n <= platform().max_batched_rows
+
+    def can_count_pairs(self, n: int) -> bool:
+        return not self.counts_pairs or n <= MAX_INDEXED_ROWS
 
     def check(self, what: str, n: int, itemsize: int, max_bytes: float) -> None:
         """Refuse work whose square arrays would pass `max_bytes`."""

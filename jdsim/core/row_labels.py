@@ -101,8 +101,9 @@ def _role(index: Any) -> tuple[bool, bool]:
     return is_default(index), _is_row_numbers(index)
 
 
-def _is_count(labels: list[str]) -> bool:
-    return any(labels == [str(start + i) for i in range(len(labels))] for start in (0, 1))
+def is_count(labels: Sequence[str], starts: Iterable[int] = (0, 1)) -> bool:
+    """Whether they only number the rows or the columns, from one of those `starts`."""
+    return any(list(labels) == [str(start + i) for i in range(len(labels))] for start in starts)
 
 
 def _compare(a_name: str, a_index: Any, b_name: str, b_index: Any) -> None:
@@ -113,7 +114,7 @@ def _compare(a_name: str, a_index: Any, b_name: str, b_index: Any) -> None:
     if a == b or (len(a) != len(b) and (has_default or are_disjoint or in_a == in_b)):
         return
     # A mere count says nothing against ids. Against other row numbers, it shows two slices.
-    only_counts = has_default or (are_disjoint and (_is_count(a) or _is_count(b)))
+    only_counts = has_default or (are_disjoint and (is_count(a) or is_count(b)))
     if in_a != in_b and only_counts and not all(map(_is_row_numbers, (a_index, b_index))):
         return
     if in_a != in_b and not are_disjoint:

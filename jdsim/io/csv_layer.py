@@ -10,6 +10,7 @@ import numpy as np
 import pandas
 from jaxtyping import Bool, Float
 
+from jdsim.core.row_labels import is_count
 from jdsim.io.readers import Unsupported, pass_over
 from jdsim.io.table_columns import Choices, feature_columns, is_id, row_labels
 
@@ -122,8 +123,7 @@ def read_table(path: Path, choices: Choices) -> pandas.DataFrame:
     columns = [names[i] for i in kept]
     is_labelled = titles is not None and len(columns) == len(values)
     is_labelled &= index is None or not set(columns).isdisjoint(map(str, index))
-    is_count = columns == list(map(str, range(len(columns))))
-    labels = columns if is_labelled and not is_count else None
+    labels = columns if is_labelled and not is_count(columns, starts=[0]) else None
     return pandas.DataFrame(values[:, kept], index, labels)
 
 
@@ -181,12 +181,12 @@ def _has_header(
     if holds_ids and cells[0, 0] not in cells[1:, 0] and cells[0, 0].lower() in ("", "id", "index"):
         return True
     # pandas numbers the columns that have no names.
-    is_count = first in ([str(start + i) for i in range(len(first))] for start in (0, 1))
-    if is_count and (is_word.any() or (values[1:] != values[1:].round())[:, numeric].any()):
+    is_numbered = is_count(first)
+    if is_numbered and (is_word.any() or (values[1:] != values[1:].round())[:, numeric].any()):
         return True
     # A word among numbers could be a missing value, as n/a is.
     is_whole = all(cell.lstrip("+-").isdigit() for cell in first)
-    if is_count or is_word.any() or _is_first_unusual(values[:, numeric], is_whole):
+    if is_numbered or is_word.any() or _is_first_unusual(values[:, numeric], is_whole):
         raise Unsupported(
             f"its first row, {', '.join(cells[0, :3])}…, could be a header or an example. Pass "
             "header=True or header=False, which on the command line are --header and --no-header."

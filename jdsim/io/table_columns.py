@@ -9,6 +9,7 @@ import numpy as np
 import pandas
 from jaxtyping import Bool, Float
 
+from jdsim.core.row_labels import is_count
 from jdsim.io.readers import Unsupported
 
 # What pandas, R and spreadsheets call a column that only numbers the rows.
@@ -98,7 +99,7 @@ def row_labels(columns: Sequence[tuple[str, Sequence[str]]]) -> pandas.Index | N
             return 3 if is_id(name) else 5
         if not _ROW_NUMBER.fullmatch(name):
             return 0 if is_id(name) else 1
-        return 4 if list(cells) == list(map(str, range(len(cells)))) else 2
+        return 4 if is_count(cells, starts=[0]) else 2
 
     # Best are ids, then other distinct text, reordered row numbers, repeated ids, and a mere count.
     best = min(columns, key=rank, default=None)
@@ -109,6 +110,6 @@ def row_labels(columns: Sequence[tuple[str, Sequence[str]]]) -> pandas.Index | N
         cells = [f"{float(cell):.17g}" for cell in cells]
     # Row numbers that are left from a larger table become numbers again, as pandas had them. R's
     # count from 1 tells of no such table.
-    is_count = list(cells) == [str(i + 1) for i in range(len(cells))]
-    is_left = all(re.fullmatch(r"0|[1-9]\d{0,15}", cell) for cell in cells) and not is_count
+    are_numbers = all(re.fullmatch(r"0|[1-9]\d{0,15}", cell) for cell in cells)
+    is_left = are_numbers and not is_count(cells, starts=[1])
     return pandas.Index(list(map(int if is_left and _ROW_NUMBER.fullmatch(name) else str, cells)))

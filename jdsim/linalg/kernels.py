@@ -13,13 +13,6 @@ from jdsim.linalg.products import outer
 _BLOCK_COLUMNS = 2048
 
 
-def centered_columns(
-    x: Float[Array, "n p"], mask: Mask = None
-) -> tuple[Float[Array, "n p"], Bool[Array, ""]]:
-    """The factor of the centred Gram at a scale near 1, and whether `x` was finite."""
-    return center(x, scale_for(spread(x, mask)), mask)
-
-
 def linear_gram(x: Float[Array, "n p"], mask: Mask = None) -> tuple[Form, Bool[Array, ""]]:
     """The centred Gram at a scale near 1, in the smaller form, and whether `x` was finite."""
     n, p = x.shape

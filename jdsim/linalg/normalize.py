@@ -78,11 +78,18 @@ def center(
     return keep_rows(jnp.where(finite, shifted - mean, 0), mask), finite
 
 
+def centered_columns(
+    x: Float[Array, "n p"], mask: Mask = None
+) -> tuple[Float[Array, "n p"], Bool[Array, ""]]:
+    """The factor of the centred Gram at a scale near 1, and whether `x` was finite."""
+    return center(x, scale_for(spread(x, mask)), mask)
+
+
 def unit_centered(
     x: Float[Array, "n p"], mask: Mask = None
 ) -> tuple[Float[Array, "n p"], Bool[Array, ""]]:
     """Centred columns with a Frobenius norm of 1, or zeros if constant, and if `x` was finite."""
-    centered, finite = center(x, scale_for(spread(x, mask)), mask)
+    centered, finite = centered_columns(x, mask)
     return divide_or_zero(centered, sqrt_or_zero(dot(centered, centered))), finite
 
 
@@ -111,6 +118,6 @@ def shift_to_middle(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, "
     Unlike the mean itself, that keeps counts and one-hot data exact, and so their ties.
     """
     values = _fill_masked(jax.lax.stop_gradient(x), mask)
-    gap = jnp.abs(center(values, scale_for(spread(values)))[0])
+    gap = jnp.abs(centered_columns(values)[0])
     middle = jnp.where(gap <= gap.min(0), values, -jnp.inf).max(0)
     return keep_rows(x - middle, mask)

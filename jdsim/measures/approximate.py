@@ -26,9 +26,8 @@ from jdsim.linalg.devices import on_one_blas_thread
 from jdsim.linalg.folding import Tiling, Vector, fold, sample_tiles
 from jdsim.linalg.forms import Dense, Factor, Normed, densify, squared_norm, trace
 from jdsim.linalg.guards import above_noise, eps, is_traced, redo_if, sqrt_or_zero
-from jdsim.linalg.kernels import centered_columns
 from jdsim.linalg.leading import leading, negative_part, orthonormal
-from jdsim.linalg.normalize import Flag, Mask
+from jdsim.linalg.normalize import Flag, Mask, centered_columns
 from jdsim.linalg.products import dot
 from jdsim.linalg.regression import fitted_mixture
 from jdsim.measures.cka import KernelMeasure

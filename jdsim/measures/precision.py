@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jdsim.core.arguments import MAX_INDEXED_ROWS, Data, as_array, width
+from jdsim.core.arguments import Data, as_array, width
 from jdsim.core.confounders import members_of
 from jdsim.core.costs import Sizes
 from jdsim.core.data_checks import is_concrete, spaced
@@ -114,8 +114,7 @@ def description(used: Ways, n: int) -> dict[str, str | int]:
 
 def is_within_max_bytes(measure: Measure, sizes: Sizes) -> bool:
     cost = measure.estimate_cost(*sizes[:3])
-    is_indexable = not cost.counts_pairs or sizes.n <= MAX_INDEXED_ROWS
-    return is_indexable and cost.square * sizes.itemsize <= measure.max_bytes
+    return cost.can_count_pairs(sizes.n) and cost.square * sizes.itemsize <= measure.max_bytes
 
 
 def takes(way: StandIn, inputs: Any) -> bool:

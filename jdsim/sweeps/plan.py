@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from jdsim.core.arguments import MAX_INDEXED_ROWS, check_indexable, describe_bytes
+from jdsim.core.arguments import check_indexable, describe_bytes
 from jdsim.core.columns import MAX_BLOCK_COLUMNS
 from jdsim.core.costs import Cost, Sizes
 from jdsim.core.engine import Precision
@@ -96,8 +96,8 @@ class Plan:
         return replace(self, widths=tuple(reversed(widths)))
 
     def fits(self, sizes: Sizes) -> bool:
-        is_indexable = not self.cost(*sizes[:3]).counts_pairs or sizes.n <= MAX_INDEXED_ROWS
-        return is_indexable and self.needed_bytes(*sizes) <= self.memory
+        cost = self.cost(*sizes[:3])
+        return cost.can_count_pairs(sizes.n) and self.needed_bytes(*sizes) <= self.memory
 
     def needed_bytes(self, n: int, p: int, p0: int, itemsize: int) -> float:
         """An upper bound on the memory to prepare one representation, or to compare two."""

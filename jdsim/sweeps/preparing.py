@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jdsim.core import checks
 from jdsim.core.arguments import Checked, Data, check_same_rows, width
 from jdsim.core.confounders import map_members, map_named
 from jdsim.core.costs import Sizes
+from jdsim.core.data_checks import library
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared, PreparedInputs
 from jdsim.core.row_labels import RowLabels
@@ -237,7 +237,7 @@ class Preparer:
 def _filled_up(x: Checked, columns: int | None) -> Checked:
     if columns is None:
         return x
-    flat, xp = x.reshape(len(x), -1), jnp if isinstance(x, jax.Array) else np
+    flat, xp = x.reshape(len(x), -1), library(x)
     return xp.pad(flat, ((0, 0), (0, columns - width(x)))) if columns > width(x) else flat
 
 
