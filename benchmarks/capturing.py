@@ -9,29 +9,30 @@ import time
 import torch
 
 import jdsim
-from jdsim.comparing import published
-from jdsim.comparing.examples import read_examples
+from jdsim.comparing.loading import Model
+from jdsim.comparing.user_data import UserData
 
 
 def padding(data, rows=500, batch_size=32):
     """Batches of like length beside batches in the file's order, each padded to its longest."""
     import transformers
 
-    examples = read_examples(data, rows)
+    data = UserData(data, rows, batch_size)
     for name in ("distilbert/distilbert-base-uncased", "distilbert/distilgpt2"):
-        loaded = published.load(name, examples, "cpu")
-        sorted_run = loaded.capturer(batch_size, progress=False)
+        model = Model(name, lambda name=name: name, data, {"progress": False})
+        with model.loaded() as network:
+            sorted_run, layers = model.run, model.run.options["layers"]
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        parts = (examples.items[i : i + batch_size] for i in range(0, rows, batch_size))
+        parts = (data.examples.items[i : i + batch_size] for i in range(0, rows, batch_size))
         plain = [tokenizer(part, padding=True, return_tensors="pt") for part in parts]
         pooling = {"pool": "mean", "pool_mask": lambda attention_mask, **_: attention_mask}
-        masks = [batch.pool_mask for batch in sorted_run.batches(loaded.model)]
+        masks = [batch.pool_mask for batch in sorted_run.batches(network)]
 
         start = time.perf_counter()
-        jdsim.capture(loaded.model, iter(plain), layers=loaded.layers, progress=False, **pooling)
+        jdsim.capture(network, iter(plain), layers=layers, progress=False, **pooling)
         middle = time.perf_counter()
-        sorted_run(loaded.model)
+        sorted_run(network)
         for title, each, seconds in (
             ("in the file's order", [batch["attention_mask"] for batch in plain], middle - start),
             ("by length", masks, time.perf_counter() - middle),

@@ -1,6 +1,6 @@
-"""`jdsim.compare` on published models: what it spends beside its passes, and how many those are.
+"""`jdsim.compare` as a whole process, beside one that only runs the models. And its passes.
 
-As a script it makes one call, and prints its figures: `compare_cases.py DATA ROWS MODEL...`
+As a script it makes one call, and prints how many examples ran: `compare_cases.py DATA ROWS MODEL...`
 """
 
 import json
@@ -8,39 +8,35 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from process_cases import seconds
+from run_once import VISION
+from timing import Timing
 
-VISION = "timm/resnet18.a1_in1k", "facebook/dinov2-small"
 TEXT = "distilbert/distilbert-base-uncased"
 FINE_TUNES = f"{TEXT}-finetuned-sst-2-english", f"{TEXT}-distilled-squad"
-ROWS = 48
+ROWS, PHOTOS, RUNS = 48, 100, 2
+RUN_ONCE = Path(__file__).with_name("run_once.py").resolve()
 # Trial passes run on at most this many examples.
 FEW = 4
 
 
 def one_call(data, rows, *models):
-    start = time.perf_counter()
     import jdsim
     from jdsim.capturing.torch_hooks import Watcher
 
-    figures, run = {"passes": 0, "examples": 0}, Watcher.run
+    counts, run = [], Watcher.run
 
-    def timed(watcher, *arguments):
-        began, result = time.perf_counter(), run(watcher, *arguments)
-        if watcher._batch.rows > FEW:
-            figures["passes"] += time.perf_counter() - began
-            figures["examples"] += watcher._batch.rows
-        return result
+    def counted(watcher, *arguments):
+        counts.append(watcher._batch.rows)
+        return run(watcher, *arguments)
 
-    given = models if len(models) == 2 else [{name: name for name in models}]
-    with mock.patch.object(Watcher, "run", timed):
-        jdsim.compare(*given, data=data, rows=int(rows), store=os.environ.get("STORE"))
-    assert figures["examples"]
-    print(json.dumps(figures | {"whole": time.perf_counter() - start}))
+    with mock.patch.object(Watcher, "run", counted):
+        jdsim.compare(*models, data=data, rows=int(rows), store=os.environ.get("STORE"))
+    print(json.dumps({"examples": sum(count for count in counts if count > FEW)}))
 
 
 def run(data, *models, **environment):
@@ -49,19 +45,39 @@ def run(data, *models, **environment):
     return json.loads(done.stdout)
 
 
-def beside_the_passes(report):
+def race(report, work, plain, contestants):
+    """Each contestant is a command and its target. Every run starts with nothing compiled."""
+    commands = {"only running the models": plain} | {k: c for k, (c, _) in contestants.items()}
+    times = {by: [] for by in commands}
+    for by in [*commands] * RUNS:
+        with tempfile.TemporaryDirectory() as folder:
+            times[by].append(seconds(folder, *commands[by]))
+    least, *others = (report.show(work, by, Timing(np.zeros(()), times[by], 0)) for by in times)
+    for (by, (_, target)), own in zip(contestants.items(), others, strict=True):
+        report.judge(f"{work}, {by}", own.seconds / least.seconds, "× as long", at_most=target)
+
+
+def published(report):
     from matplotlib import cbook
     from PIL import Image
 
     photo = Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False))
     with tempfile.TemporaryDirectory() as folder:
-        for i, (left, top) in enumerate(np.random.default_rng(0).integers(0, 256, (ROWS, 2))):
+        for i, (left, top) in enumerate(np.random.default_rng(0).integers(0, 256, (PHOTOS, 2))):
             photo.crop((left, top, left + 256, top + 256)).save(Path(folder, f"{i}.jpg"))
-        figures = run(folder, *VISION)
-    note = f"of {figures['whole']:.0f} s in all"
-    assert figures["examples"] == 2 * (1 + 8) * ROWS, figures
-    rest = figures["whole"] - figures["passes"]
-    report.judge(f"compare on {ROWS} images, beside its passes", rest, " s", at_most=18, note=note)
+        command = "-m", "jdsim", "compare", *VISION, "--data", folder
+        contestants = {
+            "jdsim compare": (command, 4.2),
+            "without chance or baseline": ((*command, "--no-chance", "--confounder=inputs"), 1.5),
+        }
+        work = f"ResNet-18 and DINOv2-small on {PHOTOS} photos"
+        race(report, work, (RUN_ONCE, "published", folder), contestants)
+
+
+def mlps(report):
+    for width in ("32", "128", "1024"):
+        plain = RUN_ONCE, "mlps", width
+        race(report, f"two MLPs of width {width}", plain, {"compare": ((*plain, "compare"), 2.5)})
 
 
 def count_of_passes(report):
@@ -70,14 +86,14 @@ def count_of_passes(report):
         words = np.random.default_rng(0).choice(["red", "dog", "runs", "far", "the"], (ROWS, 6))
         (lines := Path(folder, "lines.txt")).write_text("\n".join(map(" ".join, words)))
         for work, second, most in (
-            ("a model and its fine-tune", FINE_TUNES[0], 2 + 8),
+            ("a model and its fine-tune", FINE_TUNES[0], 2 + 4),
             ("then another fine-tune, with the store", FINE_TUNES[1], 1),
         ):
             examples = run(lines, TEXT, second, STORE=folder)["examples"]
             report.judge(f"compare, {work}", examples / ROWS, " passes", at_most=most)
 
 
-CASES = {"compare-images": beside_the_passes, "compare-passes": count_of_passes}
+CASES = {"compare-images": published, "compare-mlps": mlps, "compare-passes": count_of_passes}
 
 if __name__ == "__main__":
     one_call(*sys.argv[1:])

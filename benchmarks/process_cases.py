@@ -10,6 +10,7 @@ from pathlib import Path
 
 import activations
 import numpy as np
+from huggingface_hub.constants import HF_HOME
 from timing import Timing, isolated
 
 RUNS = 3
@@ -24,7 +25,8 @@ def write(images, n, folder):
 
 def seconds(folder, *command):
     start = time.perf_counter()
-    environment = os.environ | {"XDG_CACHE_HOME": str(folder)}
+    # The command's compiled programs move to the folder, and downloaded models stay.
+    environment = {"HF_HOME": HF_HOME} | os.environ | {"XDG_CACHE_HOME": str(folder)}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     subprocess.run(
         [sys.executable, *command], cwd=folder, env=environment, check=True, capture_output=True

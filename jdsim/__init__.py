@@ -9,6 +9,7 @@ from jdsim.core.measure import Measure
 from jdsim.core.version import __version__ as __version__
 from jdsim.measures.cca import CCA
 from jdsim.measures.cka import CKA, cka
+from jdsim.measures.cosine import Cosine
 from jdsim.measures.dcka import DCKA, dcka
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.dense_steps import deconfound, distances, gram, hsic, project_psd
@@ -48,6 +49,7 @@ __all__ = [
     "DRSA",
     "RSA",
     "Confounders",
+    "Cosine",
     "Deconfounded",
     "DistanceCorrelation",
     "Measure",

@@ -3,6 +3,7 @@
 import csv
 import errno
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -219,7 +220,7 @@ def test_other_bad_files_and_flags():
     assert_refused("empty --measure cka", "empty holds no")
     assert_refused("b.npy --inputs a.npz", "a.npz", "no confounder")
     assert_refused("a.npz", "--inputs")
-    assert_refused("a.npz --measure cosine", "'cosine'", "'drsa'")
+    assert_refused("a.npz --measure sine", "'sine'", "'drsa'")
     assert_refused("a.npz --measure cka --distance cosine", "--distance")
     assert_refused("a.npz --measure cka --out s.xlsx", "s.xlsx", ".csv")
     np.savez("a/model.npz", x=X)
@@ -260,6 +261,14 @@ def test_permutations_add_calibrated_scores():
     line = "a.npz --measure cka --permutations 19 --match layer --store kept --mesh --out s.csv"
     assert compare(line).exit_code == 0
     assert [row["CKA_above_chance"] for row in read_csv("s.csv")] == ["True", "True"]
+
+
+def test_pure_noise_has_few_best_matches_above_chance():
+    for seed, name in enumerate("xy"):
+        np.savez(f"{name}.npz", *np.random.default_rng(seed).normal(size=(24, 30, 40)))
+    said = compare("x.npz y.npz --measure cka --permutations 99").stdout
+    # At most 5% should pass. The best of 24 cells beats one cell's chance 71% of the time.
+    assert int(re.search(r"(\d+) of 24 layers have a best match", said)[1]) <= 4
 
 
 @pytest.mark.slow

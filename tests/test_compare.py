@@ -5,6 +5,7 @@ import importlib
 import itertools
 import json
 import shutil
+from collections import OrderedDict
 
 import jax
 import numpy as np
@@ -14,9 +15,21 @@ import xarray
 from cases import assert_close, gaussian
 from flax import linen, nnx
 
-from jdsim import CKA, DCKA, Confounders, Measure, baseline, capture, compare, io, models, sweep
+from jdsim import (
+    CKA,
+    DCKA,
+    Confounders,
+    Cosine,
+    Measure,
+    baseline,
+    capture,
+    compare,
+    io,
+    models,
+    sweep,
+)
 from jdsim.selftest import reference
-from jdsim.stats import sweep_intervals
+from jdsim.stats import summary, sweep_intervals
 
 X = gaussian(20, 24)
 KEY = jax.random.key(0)
@@ -63,14 +76,20 @@ def dcka(xs, ys, own, theirs):
 
 
 def predicted(draws):
-    """The central 95% of one more normal draw."""
+    """What one more normal draw stays above, and below, with a probability of 95% each."""
     k = len(draws)
-    reach = scipy.stats.t(k - 1).ppf(0.975) * np.std(draws, 0, ddof=1) * (1 + 1 / k) ** 0.5
+    reach = scipy.stats.t(k - 1).ppf(0.95) * np.std(draws, 0, ddof=1) * (1 + 1 / k) ** 0.5
     return np.clip([np.mean(draws, 0) - reach, np.mean(draws, 0) + reach], -1, 1)
 
 
+def bounds(*nulls):
+    """The lowest and the highest of those."""
+    ends = np.array(list(map(predicted, nulls)))
+    return ends[:, 0].min(0), ends[:, 1].max(0)
+
+
 def calibrated(score, chance):
-    return np.maximum(0, (score - chance) / (1 - chance))
+    return np.maximum(0, score - chance) / np.maximum(1 - chance, 1e-9)
 
 
 def nudged(net, seed):
@@ -102,28 +121,28 @@ def test_every_pair_of_many_models_against_float64(nets, many):
     assert result.DCKA.title == "dCKA, debiased, untrained baseline"
     assert dict(result.sizes) == {"x": 9, "y": 9, "x_model": 4, "y_model": 4}
     copies = {name: np.array(list(map(grams, copies_of(net, 4)))) for name, net in nets.items()}
-    # "tanh" has the weights of "first", so their untrained copies must have equal weights too.
-    twins = {"first", "tanh"}
     for a, b in itertools.product(nets, repeat=2):
         xs, ys, block = copies[a], copies[b], result.sel(model_of_x=a, model_of_y=b)
-        scores = np.array(dcka(grams(nets[a]), grams(nets[b]), xs.sum(0), ys.sum(0)))
-        is_itself = a == b or {a, b} == twins
-        low, high = predicted(
+        x, y = grams(nets[a]), grams(nets[b])
+        scores = np.array(dcka(x, y, xs.sum(0), ys.sum(0)))
+        baselines = [(xs.sum(0) - xs[i], ys.sum(0) - ys[i]) for i in range(4)]
+        nulls = np.array(
             [
-                dcka(xs[i], ys[i if is_itself else j], *(z.sum(0) - z[i] - z[j] for z in (xs, ys)))
-                for i, j in itertools.pairwise([0, 1, 2, 3, 0])
+                [dcka(x, ys[i], *baselines[i]) for i in range(4)],
+                [dcka(xs[i], y, *baselines[i]) for i in range(4)],
             ]
         )
+        low, high = bounds(*nulls)
         assert_close(block.DCKA, scores, 1e-4)
         # Here untrained networks score higher than shuffles do.
         assert_close([block.DCKA_chance_low, block.DCKA_chance_high], [low, high], 1e-3)
-        if not is_itself:
-            assert_close(block.DCKA_calibrated, calibrated(scores, high), 1e-3)
-            best = [calibrated(scores.max(axis), high.max(axis)) for axis in (0, 1)]
-            mean = result.DCKA_models.sel(x_model=a, y_model=b)
-            assert_close(mean, np.concatenate(best).mean(), 1e-3)
+        assert_close(block.DCKA_calibrated, calibrated(scores, high), 2e-3)
+        best = [calibrated(scores.max(k), bounds(*nulls.max(k))[1]) for k in (-1, -2)]
+        assert_close(
+            result.DCKA_models.sel(x_model=a, y_model=b), np.concatenate(best).mean(), 2e-3
+        )
     assert ((result.DCKA_calibrated > 0) == result.DCKA_above_chance).all()
-    assert not np.diag(result.DCKA_above_chance).any()
+    assert np.diag(result.DCKA_above_chance).all()
     assert_close(np.diag(result.DCKA_models), np.ones(4), 1e-4)
 
 
@@ -139,8 +158,11 @@ def test_neither_the_order_nor_the_history_of_a_store_changes_a_score(nets, many
     wanted = result.sel(model_of_x="deep", model_of_y="tuned")
     for name in ("DCKA", "DCKA_chance_high"):
         assert_close(again[name].sel(model_of_x=2, model_of_y=1), wanted[name], 1e-6)
-    assert_close(compare(nets["deep"], nets["tuned"], X, networks=4).DCKA, wanted.DCKA, 1e-6)
-    assert_close(compare(nets["tuned"], nets["deep"], X, networks=4).DCKA.T, wanted.DCKA, 1e-6)
+    pair, swapped = (
+        compare(nets[a], nets[b], X) for a, b in itertools.permutations(["deep", "tuned"])
+    )
+    for name in ("DCKA", "DCKA_chance_high", "DCKA_chance_low", "CKA_chance_high"):
+        assert_close([pair[name], swapped[name].T], [wanted[name]] * 2, 1e-5)
     io.save(again, tmp_path / "scores.nc")
     assert xarray.load_dataset(tmp_path / "scores.nc").DCKA_models.equals(again.DCKA_models)
 
@@ -185,8 +207,8 @@ def test_a_store_at_a_url(nets, tmp_path):
     options = PLAIN | {"store": f"memory://{tmp_path.name}", "randomize": counted}
     first, second = (compare(nets["first"], data=X, **options) for _ in range(2))
     assert first.identical(second)
-    # Each call also draws one copy, by which it knows the architecture.
-    assert len(drawn) == 3 + 2
+    # The second call draws only the copy by which it knows the architecture.
+    assert len(drawn) == 3 + 1
 
 
 @pytest.mark.slow
@@ -225,12 +247,11 @@ def test_matching_many_models_by_depth(nets, many):
 @pytest.mark.slow
 def test_it_is_a_sweep_of_captures_against_baselines(nets):
     """With a loader, further confounders, a match and intervals."""
-    a, b, extra = nets["first"], nets["deep"], gaussian(30, 1)
-    loader = [(np.r_[X, X[:10]][i : i + 6], np.arange(6)) for i in range(0, 30, 6)]
+    a, b, extra = nets["first"], nets["deep"], gaussian(20, 1)
+    loader = [(X[i : i + 5], np.arange(5)) for i in range(0, 20, 5)]
     options = {"match": "depth", "resamples": 10}
-    with pytest.warns(UserWarning, match="only the first 20 examples"):
-        result = compare(a, b, iter(loader), rows=20, networks=3, inputs=extra, **options)
-    own, theirs = (Confounders(baseline(net, X, key=KEY, networks=3), extra[:20]) for net in (a, b))
+    result = compare(a, b, iter(loader), networks=3, inputs=extra, **options)
+    own, theirs = (Confounders(baseline(net, X, key=KEY, networks=3), extra) for net in (a, b))
     options |= {"inputs": own, "inputs_y": theirs, "key": KEY, "measure": DCKA(debiased=True)}
     scores = sweep(capture(a, X), capture(b, X), **options)
     assert list(result.y) == list(scores.y)
@@ -240,7 +261,7 @@ def test_it_is_a_sweep_of_captures_against_baselines(nets):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("confounder", ["inputs", "previous"])
-def test_the_papers_confounders(nets, confounder):
+def test_the_papers_confounders(nets, confounder, monkeypatch):
     a, b = nets["first"], nets["deep"]
     result = compare(a, b, X, confounder=confounder, measures=[DCKA()], networks=3)
 
@@ -258,9 +279,17 @@ def test_the_papers_confounders(nets, confounder):
 
     assert_close(result.DCKA, table(a, b), 1e-4)
     xs, ys = copies_of(a, 3), copies_of(b, 3)
-    low = predicted([table(xs[i], ys[(i + 1) % 3]) for i in range(3)])[0]
+    low, _ = bounds([table(a, y) for y in ys], [table(x, b) for x in xs])
     assert_close(result.DCKA_chance_low, low.clip(0), 1e-3)
     assert confounder in result.DCKA.title
+
+    def never(model, key):
+        raise AssertionError("a copy was drawn")
+
+    monkeypatch.setattr("jdsim.capturing.flax_copies.untrained", never)
+    quick = compare(a, b, X, confounder=confounder, measures=[DCKA()], chance=False)
+    assert_close(quick.DCKA, table(a, b), 1e-4)
+    assert list(quick) == ["DCKA", "x_top_share", "y_top_share"]
 
 
 @pytest.mark.slow
@@ -283,22 +312,108 @@ def test_unrelated_examples_are_at_chance(nets):
     result = compare(nets["first"], data=data, preprocess=feeds, randomize=of_rank_one, **PLAIN)
     assert (result.CKA_chance_low < 0.1).all()
     assert not result.CKA_above_chance.any()
+    swapped = compare(
+        nets["first"], data=data, preprocess=feeds[::-1], randomize=of_rank_one, **PLAIN
+    )
+    assert_close(swapped.CKA_chance_high.T, result.CKA_chance_high, 1e-6)
 
 
 @pytest.mark.slow
 def test_p_values_of_models_that_share_their_copies(nets):
     pair = {name: nets[name] for name in ("first", "tuned")}
-    result = compare(pair, data=X, networks=2, null=19, measures=[CKA()])
-    null = [grams(models.untrained(Net(0), jax.random.fold_in(KEY, i)))[1] for i in range(38)]
-    null = [
-        reference.cka(x, y, kernel="precomputed")
-        for x, y in zip(null[::2], null[1::2], strict=True)
-    ]
+    result = compare(pair, data=X, null=19, measures=[CKA()])
+    copies = [grams(models.untrained(Net(0), jax.random.fold_in(KEY, i)))[1] for i in range(19)]
+    nulls = np.array(
+        [
+            [reference.cka(grams(net)[1], k, kernel="precomputed") for k in copies]
+            for net in pair.values()
+        ]
+    )
     cell = result.sel(x="first: blocks.1", y="tuned: blocks.1")
-    assert_close(cell.CKA_pvalue, (1 + np.sum(null >= cell.CKA.values)) / 20, 1e-9)
-    assert_close([cell.CKA_chance_low, cell.CKA_chance_high], [min(null), max(null)], 1e-5)
+    assert_close(cell.CKA_pvalue, (1 + np.sum(nulls >= cell.CKA.values, 1).max()) / 20, 1e-9)
+    assert_close([cell.CKA_chance_low, cell.CKA_chance_high], [nulls.min(), nulls.max()], 1e-5)
     assert ((result.CKA_pvalue <= 0.05) == result.CKA_above_chance).all()
-    assert result.networks == 3
+
+
+@pytest.mark.slow
+def test_a_trained_model_is_at_chance_against_untrained_ones():
+    """Its weights are nearly of rank one, so it is nearer to any copy than two copies are."""
+    trained = Net(0)
+    trained.blocks[0].kernel[...] = np.linalg.svd(X - X.mean(0))[2].T * 0.8 ** np.arange(24)
+    others = {seed: models.untrained(trained, jax.random.key(seed)) for seed in range(1, 21)}
+    result = compare({0: trained} | others, data=X, against=0, confounder="inputs")
+    assert result.DCKA_above_chance.sel(step=0).all()
+    for name in ("DCKA", "CKA"):
+        assert result[f"{name}_above_chance"].sel(step=list(others)).mean() <= 0.1
+
+
+@pytest.mark.slow
+def test_a_best_match_must_beat_the_best_of_its_row(nets):
+    a, b = nets["first"], nets["deep"]
+    result = compare(a, b, X, **PLAIN)
+
+    def best(xs, ys):
+        return [
+            max(reference.cka(x, y, kernel="precomputed") for y in grams(ys)) for x in grams(xs)
+        ]
+
+    _, high = bounds([best(a, y) for y in copies_of(b, 3)], [best(x, b) for x in copies_of(a, 3)])
+    assert_close(result.CKA_chance_best, high, 1e-4)
+    table = summary(result)
+    chance = np.maximum(
+        high, [result.CKA_chance_high.sel(x=x, y=y) for x, y in table.match.items()]
+    )
+    assert_close(table.chance, chance, 1e-4)
+    assert_close(table.calibrated, calibrated(best(a, b), chance), 1e-3)
+
+
+@pytest.mark.slow
+def test_the_same_numbers_give_one_table_in_any_dtype_or_shape():
+    class Flat(Net):
+        def __call__(self, x):
+            return super().__call__(x.reshape(len(x), -1))
+
+    counts = np.round(4 * abs(X))
+    forms = counts, counts.astype(np.int32), counts.reshape(20, 1, 4, 6)
+    first, *others = (
+        compare(Flat(0), Flat(1), data, chance=False)
+        for data in (*forms, np.uint8(counts).reshape(20, 2, 4, 3))
+    )
+    assert (first.standardize, first.DCKA.title) == (0, "dCKA, debiased, untrained baseline")
+    for other in others:
+        assert_close(other.DCKA, first.DCKA, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_flax_model_shows_whether_it_takes_text_or_images():
+    rngs = nnx.Rngs(0)
+    text = nnx.Sequential(nnx.Embed(6, 24, rngs=rngs), nnx.Conv(24, 24, 2, rngs=rngs))
+    assert compare(text, data=np.arange(60).reshape(20, 3) % 7 % 6, chance=False).standardize == 1
+    vision = nnx.Sequential(nnx.Conv(2, 24, (2, 2), rngs=rngs))
+    result = compare(vision, data=X.reshape(20, 3, 4, 2), chance=False)
+    assert (result.standardize, result.DCKA.directions) == (0, 5)
+
+
+@pytest.mark.slow
+def test_cosine_on_matched_layers_of_several_widths():
+    def net(seed):
+        rngs = nnx.Rngs(seed)
+        return nnx.Sequential(nnx.Linear(24, 8, rngs=rngs), nnx.Linear(8, 5, rngs=rngs))
+
+    a, b = net(0), nudged(net(0), 1)
+    result = compare(a, b, X, measures=[Cosine()], match="layer")
+    wanted = map(reference.cosine, capture(a, X).values(), capture(b, X).values())
+    assert_close(result.Cosine, list(wanted), 1e-5)
+    assert result.Cosine_above_chance.all()
+    with pytest.raises(ValueError, match="one width"):
+        compare(a, b, X, measures=[Cosine()], chance=False)
+
+
+@pytest.mark.slow
+def test_layers_that_do_not_fit_in_memory_give_the_same_scores(nets, monkeypatch):
+    wanted = compare(nets["first"], nets["deep"], X)
+    monkeypatch.setattr("jdsim.comparing.passes._MEMORY_SHARE", 0)
+    assert compare(nets["first"], nets["deep"], X).identical(wanted)
 
 
 @pytest.mark.slow
@@ -330,7 +445,7 @@ def test_torch_against_linen_on_words_with_their_own_preprocessing():
         return np.float32([[str(word) in line.split() for word in range(20)] for line in part])
 
     a, b = Words(), Counts().bind(Counts().init(KEY, counts(lines)))
-    options = {"rows": 20, "networks": 2, "batch_size": 10, "measures": [CKA()]}
+    options = {"rows": 20, "networks": 3, "batch_size": 10, "measures": [CKA()]}
     result = compare(a, b, lines, preprocess=(ids, counts), **options)
     assert len(seen) == 20
     x = counts(seen) / counts(seen).sum(1, keepdims=True) @ a.embed.weight.detach().numpy()
@@ -385,10 +500,50 @@ def test_an_adapter_may_share_the_architecture(torch):
 
     a = mlp(torch)
     b = torch.nn.Sequential(Lora(a[0]), a[1], Lora(a[2]))
-    result = compare(a, b, X, layers="?", networks=3, same_architecture=True)
-    assert_close(np.diag(result.DCKA), np.ones(3), 1e-5)
+    wrapped = torch.nn.Sequential(OrderedDict(base_model=b))
+    for other, prefix in ((b, ""), (wrapped, "base_model.")):
+        result = compare(a, other, X, same_architecture=True)
+        assert list(result.y) == [prefix + name for name in result.x.values]
+        assert_close(np.diag(result.DCKA), 1, 1e-5)
     with pytest.raises(ValueError, match="Name the layers"):
         compare(a, b, X, layers="0", layers_y="?", same_architecture=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:.*deprecated")
+def test_a_model_against_its_int8_copy(torch, tmp_path):
+    a = mlp(torch)
+    b = torch.ao.quantization.quantize_dynamic(a, {torch.nn.Linear})
+    result = compare(a, b, X, same_architecture=True, store=tmp_path)
+    wanted = reference.cka(*(model(torch.tensor(X)).detach() for model in (a, b)), debiased=True)
+    assert_close(result.CKA[-1, -1], wanted, 1e-5)
+    assert np.diag(result.DCKA_above_chance).all()
+
+
+@pytest.mark.slow
+def test_a_sorted_loader_gives_the_sample_that_an_array_gives(torch):
+    a, b, data = mlp(torch), mlp(torch), torch.tensor(gaussian(90, 24))
+    labelled = torch.utils.data.TensorDataset(data, torch.arange(90) // 30)
+    loader = torch.utils.data.DataLoader(labelled, batch_size=8)
+    options = {"rows": 20, "seed": 2, "chance": False, "inputs": gaussian(90, 2)}
+    result = compare(a, b, loader, **options)
+    assert_close(result.DCKA, compare(a, b, data, **options).DCKA, 1e-5)
+    assert (result.n, result.available) == (20, 90)
+
+
+@pytest.mark.slow
+def test_a_model_that_needs_all_its_rows_at_once(torch):
+    class Graph(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(24, 24)
+
+        def forward(self, x):
+            return self.layer(x + x[torch.arange(40).roll(1)])
+
+    a, b, x = Graph(), Graph(), torch.tensor(gaussian(40, 24))
+    result = compare(a, b, x, batch_size=40, **PLAIN)
+    assert_close(result.CKA, reference.cka(a(x).detach(), b(x).detach()), 1e-5)
 
 
 @pytest.mark.slow
@@ -453,7 +608,17 @@ def test_images_and_six_captions_each_have_their_own_defaults(torch):
         (lambda net: compare(net, net, X[:5]), "gives 5 examples"),
         (lambda net: compare(net, net, ["a line"] * 20), "Pass preprocess="),
         (lambda net: compare(net, net, X, preprocess=lambda x: x[0]), "20 examples into 24 rows"),
-        (lambda net: compare(net, net, X, image_size=32), "image_size is for models by name"),
+        (lambda net: compare(net, net, X, image_size=32), "image_size has no effect"),
+        (lambda net: compare(net, net, np.uint8(X).reshape(20, 4, 6), image_size=8), "by name"),
+        (lambda net: compare(net, net, X, networks=2), "at least 3"),
+        (lambda net: compare(net, net, X, chance=False, null=19), "null has no effect"),
+        (lambda net: compare(net, net, X, batch_args=1), "batch_args has no effect"),
+        (lambda net: compare(net, net, iter([X]), batch_size=5), "batch_size has no effect"),
+        (lambda net: compare(net, net, X, device="cpu"), "device has no effect"),
+        (lambda net: compare(net, net, X, inputs=X, **PLAIN), "inputs has no effect"),
+        (lambda net: compare(net, net, X, pool_mask=X), "pool_mask must be"),
+        (lambda net: compare(net, net, X, data_y=X, same_architecture=True), "same examples"),
+        (lambda net: compare(net, net, iter([X, X]), rows=30), "cannot be sampled"),
         (lambda net: compare(net, net, X, confounder="pixels"), "'baseline', 'inputs'"),
         (lambda net: compare(net, net, X, null=10**9), "at most"),
         (lambda net: compare(len, net, X), "must be a Flax NNX module"),

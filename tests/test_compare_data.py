@@ -56,7 +56,7 @@ def test_examples_that_may_not_match_are_refused(tmp_path):
         (tmp_path / f"{place}.txt").write_text("\n".join([*lines[:place], "", *lines[place:]]))
     cases = [
         (X, Y[:39], "40 and 39 examples"),
-        (X, iter([Y[:20], Y[20:]]), "a loader gives only its first"),
+        (X, iter([Y[:20], Y[20:]]), "cannot be sampled"),
         (tmp_path / "3.txt", tmp_path / "9.txt", "empty lines in different places"),
         (TABLE.x, TABLE.y[::-1], "different orders"),
         (TABLE.x, TABLE, "column_y.* 'x' .* 'y'"),

@@ -65,11 +65,11 @@ def site(tmp_path_factory):
 
 
 def mean_states(model, depth):
-    """On one sentence at a time. Llama's first hidden state is its word embeddings."""
+    """One sentence at a time, less its first token. Llama's first state is its word embeddings."""
     with torch.no_grad():
         ids = (torch.tensor([[int(word[1:]) for word in line.split()]]) for line in LINES)
         states = (model(one, output_hidden_states=True).hidden_states[depth] for one in ids)
-        return np.float64([one[0].mean(0) for one in states])
+        return np.float64([one[0, 1:].mean(0) for one in states])
 
 
 def by_hand(model):
@@ -113,12 +113,10 @@ def test_a_store_notices_an_edited_config_or_tokenizer(site, tmp_path):
     other = shutil.copytree(site / "a", tmp_path / "other")
     itself = jdsim.compare(site / "a", other, **options)
     assert_close(np.diag(itself.CKA), [1, 1], 1e-5)
-    # These weights are untrained, and their null is each copy against itself.
-    assert not np.diag(itself.CKA_above_chance).any()
 
     def assert_scores_are_new():
         result = jdsim.compare(site / "a", other, **options)
-        assert result.identical(jdsim.compare(site / "a", other, **options | {"store": None}))
+        assert result.equals(jdsim.compare(site / "a", other, **options | {"store": None}))
         assert result.CKA[1, 1] < 0.999
 
     config = json.loads((site / "a/config.json").read_text())
@@ -134,7 +132,7 @@ def test_a_store_notices_an_edited_config_or_tokenizer(site, tmp_path):
 def test_many_models_from_the_command_line(site, tmp_path, monkeypatch):
     shutil.copytree(site / "a", tmp_path / "c")
     np.save(tmp_path / "lengths.npy", [len(line) for line in LINES])
-    line = f"compare a b {tmp_path}/c --data lines.txt --networks 3 --measure cka --pool words"
+    line = f"compare a b {tmp_path}/c --data lines.txt --measure cka,dcka --pool words"
     line += f" --inputs {tmp_path}/lengths.npy --out {tmp_path}/s.csv --plot {tmp_path}/s.svg"
     result = run(site, monkeypatch, line)
     assert result.exit_code == 0, result.stderr
@@ -156,7 +154,7 @@ def run(site, monkeypatch, line):
 
 def test_images_from_the_command_line(site, tmp_path, monkeypatch):
     outputs = f"--out {tmp_path}/s.nc --plot {tmp_path}/s.svg"
-    result = run(site, monkeypatch, f"compare resnet vit --data photos --networks 2 {outputs}")
+    result = run(site, monkeypatch, f"compare resnet vit --data photos --networks 3 {outputs}")
     assert result.exit_code == 0, result.stderr
     assert "notes.txt" in result.stderr
     variant = "dCKA, debiased, untrained baseline, 5 directions removed"
@@ -198,7 +196,7 @@ def test_tables_and_checkpoints_from_the_command_line(site, tmp_path, monkeypatc
     line = f"compare {late} {early} --against {late}/ {flags} --plot {tmp_path}/s.svg"
     result = run(site, monkeypatch, line)
     assert result.exit_code == 0, result.stderr
-    assert re.search(r"Against 9, \d of 2 layers", result.stdout)
+    assert re.search(r"Against 9, layers.\d of 2 differs most.* \d of 2 layers", result.stdout)
     scores = xarray.load_dataset(tmp_path / "s.nc").CKA.sel(step=[2, 9], layer="layers.0")
     assert_close(scores, [reference.cka(b, a), 1], 1e-4)
 
@@ -282,17 +280,67 @@ def test_repeated_blocks(architecture, first, count):
     assert (blocks[0], len(blocks)) == (first, count)
 
 
-def test_fast_passes_fall_back_where_rounding_would_move_the_scores(monkeypatch):
-    # As on a CPU that has bfloat16 in hardware. This one emulates it.
-    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: True)
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Tanh(), torch.nn.Linear(16, 16))
-    x = torch.randn(20, 16)
-    # In bfloat16 little is left of the differences between these examples.
-    feeds = (lambda rows: rows), (lambda rows: 1 + rows / 100)
-    options = {"preprocess": feeds, "networks": 2, "measures": [jdsim.CKA()]}
-    fast, exact = (
-        jdsim.compare(model, model, x, precision=p, **options) for p in ("fast", "exact")
-    )
-    assert (fast.x_bfloat16, fast.y_bfloat16, exact.x_bfloat16) == (1, 0, 0)
-    assert 0 < abs(fast.CKA - exact.CKA).max() < 0.01
+def llama(site, name="a"):
+    return transformers.AutoModel.from_pretrained(site / name)
+
+
+QUICK = {"measures": [jdsim.CKA()], "chance": False, "standardize": False, "layers": "layers.0"}
+
+
+def test_a_causal_models_first_position_is_left_out_of_its_pooling(site):
+    lines = ["w7", *LINES]
+    ids = [torch.tensor([[int(word[1:]) for word in line.split()]]) for line in lines]
+
+    def wanted(pool):
+        def layer(model):
+            with torch.no_grad():
+                outputs = (model(one, output_hidden_states=True) for one in ids)
+                return np.float64([pool(one.hidden_states[1][0]) for one in outputs])
+
+        return reference.cka(layer(llama(site)), layer(llama(site, "b")))
+
+    later, whole = wanted(lambda h: h[len(h) > 1 :].mean(0)), wanted(lambda h: h.mean(0))
+    assert abs(later - whole) > 1e-3
+    by_name = jdsim.compare(site / "a", site / "b", lines, **QUICK)
+    assert_close(by_name.CKA, later, 1e-5)
+    assert by_name.x_first_position_left_out == 1
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(site / "a", pad_token="w0")
+    tokens = tokenizer(lines, padding=True, return_tensors="pt", return_token_type_ids=False)
+    assert_close(jdsim.compare(llama(site), llama(site, "b"), tokens, **QUICK).CKA, later, 1e-5)
+    assert_close(jdsim.compare(site / "a", site / "b", tokens, **QUICK).CKA, later, 1e-5)
+
+    def first_two(input_ids, attention_mask):
+        return (torch.arange(input_ids.shape[1]) < 2).expand_as(input_ids)
+
+    for mask, score in ((False, whole), (first_two, wanted(lambda h: h[:2].mean(0)))):
+        result = jdsim.compare(site / "a", site / "b", lines, pool_mask=mask, **QUICK)
+        assert_close(result.CKA, score, 1e-5)
+        assert result.x_first_position_left_out == 0
+
+
+def test_image_size_is_for_the_side_with_images(site):
+    options = QUICK | {"layers": "layer1.0", "layers_y": "layers.0", "data_y": LINES}
+    photos = sorted((site / "photos").rglob("*.PNG"))
+    result = jdsim.compare(site / "resnet", site / "a", photos, image_size=16, **options)
+    model = timm.create_model(f"local-dir:{site / 'resnet'}", pretrained=True).eval()
+    settings = timm.data.resolve_model_data_config(model) | {"input_size": (3, 16, 16)}
+    pixels = torch.stack([timm.data.create_transform(**settings)(Image.open(p)) for p in photos])
+    x = jdsim.capture(model, pixels, layers="layer1.0")["layer1.0"].mean((2, 3))
+    assert_close(result.CKA, reference.cka(x, mean_states(llama(site), 1)), 1e-5)
+
+
+def test_the_command_says_what_was_asked(site, tmp_path, monkeypatch):
+    deep = llama(site).config
+    deep.num_hidden_layers = 4
+    model = transformers.LlamaModel(deep)
+    for name in ("base", "tuned"):
+        model.save_pretrained(shutil.copytree(site / "a", tmp_path / name))
+        model.layers[3].mlp.down_proj.weight.data *= 300
+    flags = f"--data lines.txt --no-chance --measure cosine --out {tmp_path}/s.nc"
+    said = run(site, monkeypatch, f"compare {tmp_path}/base {tmp_path}/tuned {flags}").stdout
+    assert "layers.3 changed most" in said
+    assert "chance" not in said
+    said = run(site, monkeypatch, f"compare {tmp_path}/tuned {flags}").stdout
+    assert "the least alike are layers.2 and layers.3" in said
+    assert list(xarray.load_dataset(tmp_path / "s.nc")) == ["Cosine", "x_top_share", "y_top_share"]

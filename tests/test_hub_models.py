@@ -12,6 +12,8 @@ from PIL import Image
 
 from jdsim import capture, models
 from jdsim.comparing.examples import read_examples
+from jdsim.comparing.loading import Model
+from jdsim.comparing.user_data import UserData
 
 torch = pytest.importorskip("torch")
 timm, hf, soundfile = map(pytest.importorskip, ["timm", "transformers", "soundfile"])
@@ -19,7 +21,6 @@ timm, hf, soundfile = map(pytest.importorskip, ["timm", "transformers", "soundfi
 from safetensors.torch import save_file  # noqa: E402
 
 from jdsim.capturing.repeated_blocks import repeated_blocks  # noqa: E402
-from jdsim.comparing import published  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -61,9 +62,18 @@ def without_parts(layers):
     return {name.partition(":")[0]: layer for name, layer in layers.items()}
 
 
+def loaded(folder, data, image_size=None, batch_size=3, **options):
+    """A model by name, set up as `compare` sets it up, and its network."""
+    options |= {"standardize": False, "layers": options.get("layers") and [options["layers"]]}
+    examples = UserData(data, batch_size=batch_size)
+    model = Model("", lambda: folder, examples, options, image_size=image_size)
+    with model.loaded() as network:
+        return model.run, network
+
+
 def run(folder, data, out=None, **options):
-    loaded = published.load(folder, read_examples(data, 99), "cpu", **options)
-    return without_parts(loaded.capturer(3)(loaded.model, out))
+    capturer, network = loaded(folder, data, **options)
+    return without_parts(capturer(network, out))
 
 
 def output_of(model, name, *args, **kwargs):
@@ -106,7 +116,8 @@ def test_text_has_the_features_of_each_line_alone(tmp_path, build, tower, block)
     alone = [output_of(model, block, torch.tensor([r])).reshape(-1, 16)[: len(r)] for r in IDS]
     layers = run(tmp_path, LINES)
     assert list(layers) == [block[:-1] + "0", block]
-    assert_close(layers[block], [tokens.mean(0) for tokens in alone], 1e-5)
+    is_causal = isinstance(model, hf.BloomModel | hf.Gemma3TextModel)
+    assert_close(layers[block], [tokens[is_causal:].mean(0) for tokens in alone], 1e-5)
     layers = run(tmp_path, LINES, tmp_path / "out", pool="none")
     assert len(layers) == 2
     assert_close(layers[block], [np.pad(a, ((0, 12 - len(a)), (0, 0))) for a in alone], 1e-5)
@@ -114,15 +125,14 @@ def test_text_has_the_features_of_each_line_alone(tmp_path, build, tower, block)
 
 def test_both_stacks_and_little_padding(tmp_path):
     model = saved(tmp_path, hf.T5Model(hf.T5Config(**T5)))
-    loaded = published.load(tmp_path, read_examples(LINES, 99), "cpu", pool="words")
-    capturer = loaded.capturer(32)
-    layers = without_parts(capturer(loaded.model, tmp_path / "out"))
+    capturer, network = loaded(tmp_path, LINES, batch_size=32, pool="words")
+    layers = without_parts(capturer(network, tmp_path / "out"))
     assert list(layers) == [f"{s}coder.block.{i}" for s in ("en", "de") for i in (0, 1)]
     for name, layer in layers.items():
         calls = ((torch.tensor([row]), None, torch.tensor([[0, *row[:-1]]])) for row in IDS)
         assert_close(layer, np.concatenate([output_of(model, name, *c)[0] for c in calls]), 1e-5)
     assert capturer.groups.tolist() == [i for i, row in enumerate(IDS) for _ in row]
-    masks = [batch.pool_mask.flatten() for batch in capturer.batches(loaded.model)]
+    masks = [batch.pool_mask.flatten() for batch in capturer.batches(network)]
     assert 0 < (torch.cat(masks) == 0).float().mean() < 0.1
     assert list(run(tmp_path, LINES, layers="block.0")) == ["block.0"]
 
@@ -149,13 +159,13 @@ def test_towers_of_images(tmp_path):
 
 
 def test_images_of_their_own_shapes(tmp_path):
-    photos = [PHOTOS[0], PHOTOS[1][:8], PHOTOS[2][:, :16]]
+    photos = list(map(Image.fromarray, [PHOTOS[0], PHOTOS[1][:8], PHOTOS[2][:, :16]]))
     naflex = hf.Siglip2ImageProcessor(patch_size=8, max_num_patches=15)
     vision = SMALL | {"patch_size": 8, "num_patches": 16}
     model = saved(tmp_path, hf.Siglip2VisionModel(hf.Siglip2VisionConfig(**vision)), naflex)
     block, layer = run(tmp_path, photos).popitem()
     for photo, row in zip(photos, layer, strict=True):
-        one = naflex(Image.fromarray(photo), return_tensors="pt")
+        one = naflex(photo, return_tensors="pt")
         tokens = output_of(model, block, **one)[0, : one["spatial_shapes"].prod()]
         assert_close(row, tokens.mean(0), 1e-5)
 
@@ -182,8 +192,7 @@ def test_image_size_and_a_common_view(tmp_path):
     crop = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}
     processor = hf.BitImageProcessor(**crop, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     model = saved(tmp_path / "dino", hf.Dinov2WithRegistersModel(config), processor)
-    loaded = published.load(tmp_path / "dino", read_examples(PHOTOS, 9), "cpu", pool="positions")
-    block, cells = loaded.capturer(3, grid=(4, 4))(loaded.model).popitem()
+    block, cells = run(tmp_path / "dino", PHOTOS, pool="positions", grid=(4, 4)).popitem()
     assert_close(cells, output_of(model, block, PIXELS)[:, 5:].reshape(80, 16), 1e-5)
     assert run(tmp_path / "dino", PHOTOS, pool="none", image_size=16)[block].shape == (5, 9, 16)
 

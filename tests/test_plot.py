@@ -33,8 +33,10 @@ def texts(labels):
     return [label.get_text() for label in labels]
 
 
-def greyed(ax):
-    return np.argwhere(~np.ma.getmaskarray(ax.images[1].get_array())).tolist()
+def dotted(ax):
+    (dots,) = (one for one in ax.collections if one.get_label() == "not above chance")
+    assert len(ax.images) == 1
+    return np.floor(dots.get_offsets()[:, ::-1]).tolist()
 
 
 def compared(values, **attrs):
@@ -123,7 +125,7 @@ def test_depth_draws_intervals_and_the_nulls_band():
         plot.depth([result] * 3, null=[null] * 2)
 
 
-def test_heatmaps_grey_what_null_test_does_not_pass():
+def test_heatmaps_mark_what_null_test_does_not_pass():
     null = scores(pair=range(39), y=["c", "b", "a"], x=layers(2))
     second = null.copy(data=np.sort(null, axis=0)).isel(pair=-2, drop=True)
     result = second.T + np.array([[1, -1, 1], [0, -1, 1]]) / 1e6
@@ -133,7 +135,7 @@ def test_heatmaps_grey_what_null_test_does_not_pass():
         [1, 1],
     ]
     for ax in (plot.heatmap(result, null=null), *plot.side_by_side([result], null=[null])):
-        assert greyed(ax) == [[0, 1], [1, 0], [1, 1]]
+        assert dotted(ax) == [[0, 1], [1, 0], [1, 1]]
     with pytest.raises(ValueError, match="2 results, but 1 nulls"):
         plot.side_by_side([result] * 2, null=null)
 
@@ -187,20 +189,20 @@ def test_depth_draws_the_noise_ceiling():
     assert ax.get_ylim()[1] > 1.25
 
 
-def test_a_calibration_is_drawn_with_its_zeros_grey():
+def test_a_calibration_is_drawn_with_its_zeros_marked():
     values = scores(x=["a", "b"], y=["c"]) * np.array([[1], [0]])
     variables = {"score": values + 1, "calibrated": values, "above_chance": values > 0}
     result = xarray.Dataset(variables, attrs={"measure": "DCKA", "title": "dCKA"})
     for ax in (plot.heatmap(result), *plot.side_by_side(result), *plot.comparison(result)):
         assert_close(ax.images[0].get_array(), values, 0)
-        assert (greyed(ax), ax.get_title()) == ([[1, 0]], "dCKA, calibrated")
+        assert (dotted(ax), ax.get_title()) == ([[1, 0]], "dCKA, calibrated")
 
 
 def test_a_comparison_names_its_variant_and_both_models():
     values = scores(x=["encoder.layer.0", "encoder.layer.1"], y=["lr 0.1", "lr 0.2"])
     values[:] = [[0.9, 0.2], [np.nan, 0.6]]
     (ax,) = plot.comparison(compared(values, x_model="org/m", y_model="n"))
-    assert (ax.get_title(), greyed(ax)) == ("dCKA, debiased", [[0, 1]])
+    assert (ax.get_title(), dotted(ax)) == ("dCKA, debiased", [[0, 1]])
     assert (ax.get_ylabel(), texts(ax.get_yticklabels())) == ("org/m\nencoder.layer.*", ["0", "1"])
     assert (ax.get_xlabel(), texts(ax.get_xticklabels())) == ("n", ["lr 0.1", "lr 0.2"])
 

@@ -13,11 +13,12 @@ from cases import assert_close, expected, negated_copy, tolerance
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, Deconfounded, io, load_store, sweep
+from jdsim.core.options import title
 from jdsim.selftest import reference
 
 STORES = Path(__file__).parent / "stores"
 FIRST, SECOND = STORES / "format-1-every-option", STORES / "format-1-further-measures"
-THIRD = STORES / "format-1-third-release"
+THIRD, FOURTH = STORES / "format-1-third-release", STORES / "format-1-fourth-release"
 # Whole numbers, which every platform makes alike.
 X, Y, Z = np.float32((np.arange(1, 109) ** 3 % 1009).reshape(3, 12, 3))
 TALL = np.float32((np.arange(16000) ** 3 % 10007).reshape(2, 2000, 4))
@@ -34,6 +35,10 @@ RESUMING = [
     *((FIRST, DCKA(**kernel, intercept=False)) for kernel in KERNELS),
     (SECOND, Deconfounded(CKA(), directions=1)),
     (THIRD / "sweeps", DCKA(method="polynomial", max_bytes=2**20)),
+    (FOURTH / "sweeps", CKA(debiased=True)),
+    (FOURTH / "sweeps", DCKA(debiased=True)),
+    (FOURTH / "sweeps", DRSA()),
+    (FOURTH / "sweeps", Deconfounded(CKA(debiased=True), directions=1)),
 ]
 OPENING = [
     *((FIRST, RSA(distance=distance)) for distance in DISTANCES),
@@ -81,7 +86,9 @@ def name(value):
 def test_scores_open(store, stored):
     scores = load_store(store, measure=stored, dims=("x", "y"))
     assert_close(scores, expected(stored, *arrays(stored)), tolerance(stored))
-    assert scores.attrs["title"].startswith(type(stored).__name__)
+    assert scores.attrs["title"].startswith(
+        title(stored) if FOURTH in store.parents else type(stored).__name__
+    )
 
 
 @pytest.mark.parametrize(("store", "stored"), RESUMING, ids=name)
@@ -96,7 +103,7 @@ def test_labels_of_numbers_open():
     assert_close(stored, [[0.64], [1]], 1e-6)
 
 
-@pytest.mark.parametrize("store", [FIRST, THIRD / "sweeps"], ids=name)
+@pytest.mark.parametrize("store", [FIRST, THIRD / "sweeps", FOURTH / "sweeps"], ids=name)
 def test_old_prepared_values_give_a_new_cell_its_right_score(store, tmp_path):
     scores = sweep({"x": X}, {"y": Y**2}, inputs=Z, store=shutil.copytree(store, tmp_path / "s"))
     assert_close(scores, expected(DCKA(), X, Y**2, Z), 1e-5)
@@ -173,17 +180,23 @@ def test_each_half_sample_opens_as_a_store(store):
         assert_close(load_store(folder, measure=CKA()), reference.cka(X[rows], Y[rows]), 1e-5)
 
 
-def test_the_store_of_compare_opens():
-    returned = json.loads((THIRD / "compare-returned.json").read_text())
-    for measure in (CKA(), DCKA()):
-        scores = load_store(THIRD / "compare", measure=measure)
+def test_coarse_scores_open():
+    assert_close(load_store(FOURTH / "coarse"), reference.cka(*TALL), 0.05)
+
+
+@pytest.mark.parametrize("release", [THIRD, FOURTH], ids=name)
+def test_the_store_of_compare_opens(release):
+    returned = json.loads((release / "compare-returned.json").read_text())
+    for measure in (kind(debiased=release == FOURTH) for kind in (CKA, DCKA)):
+        scores = load_store(release / "compare", measure=measure)
         assert_close(scores.values.reshape(2, 2), returned[type(measure).__name__], 0)
-        assert np.isfinite(load_store(THIRD / "compare" / "chance", measure=measure, sweep=0)).all()
-    captures = [io.load(folder) for folder in (THIRD / "compare" / "captures").iterdir()]
+        null = load_store(release / "compare" / "chance", measure=measure, sweep=0)
+        assert np.isfinite(null).all()
+    captures = [io.load(folder) for folder in (release / "compare" / "captures").iterdir()]
     assert {tuple(layers) for layers in captures} == {("b10", "b2")}
 
 
-@pytest.mark.parametrize("release", ["first", "second", "third"])
+@pytest.mark.parametrize("release", ["first", "second", "third", "fourth"])
 def test_layer_folders_open_in_their_order(release):
     layers = io.load(STORES / f"layers-{release}")
     first = np.float64(Z) @ (X[:3] - 300)

@@ -6,7 +6,6 @@ import os
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,7 +21,6 @@ from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import (
     DEFAULT_MAX_BYTES,
     Checked,
-    as_matrix,
     check_count,
     check_fits,
     check_flags,
@@ -30,15 +28,12 @@ from jdsim.core.arguments import (
     width,
     working_dtype,
 )
-from jdsim.core.columns import sum_columns
+from jdsim.core.columns import UNIFORM_COLUMNS, sum_columns
 from jdsim.core.data_kinds import LinearFeatures
 from jdsim.core.draws import as_key
 from jdsim.io.layer_folder import check_writable, write_layers
-from jdsim.linalg.column_sums import ColumnSum
 from jdsim.linalg.decompose import ridged_root
 from jdsim.linalg.devices import to_numpy
-from jdsim.linalg.guards import divide_or_zero
-from jdsim.linalg.normalize import unit_centered
 
 # Factoring one mean Gram holds this many n×n arrays.
 _WORKING_ARRAYS = 4
@@ -92,7 +87,7 @@ def baseline(
     check_positive("max_bytes", max_bytes)
     check_flags(overwrite=overwrite)
     key = as_key(key)
-    copies = Copies(model, args, randomize, capture_options | {"progress": progress})
+    copies = Copies.of(model, args, randomize, capture_options | {"progress": progress})
     outputs: list[Any] = []
 
     def layers_of(index: int) -> Mapping[str, Checked]:
@@ -105,14 +100,19 @@ def baseline(
     with _scratch(out, overwrite) as scratch:
         quiet = None if progress else True
         bar = trange(networks, desc="baseline", unit="network", disable=quiet, leave=False)
-        factors = mean_grams(map(layers_of, bar), networks, scratch, max_bytes)
+        factors = _mean_grams(map(layers_of, bar), networks, scratch, max_bytes)
         _warn_useless(factors)
         if out is not None:
             factors = write_layers(Path(out), [factors], overwrite=overwrite, kind="baseline")
     return (outputs, factors) if capture_options.get("return_output") else factors
 
 
-def mean_grams(
+def gram_factor(layer: Checked, name: str) -> Float[np.ndarray, "n columns"]:
+    """One copy's part of a baseline, with at most n columns. Its Gram has a trace of 1."""
+    return _mean_grams([{name: layer}], 1)[name]
+
+
+def _mean_grams(
     copies: Iterable[Mapping[str, Checked]],
     networks: int,
     scratch: Path | None = None,
@@ -155,12 +155,18 @@ class _MeanGram:
         self._values = np.memmap(file, dtype, "w+", shape=shape) if file else np.zeros(shape, dtype)
 
     def add(self, layer: Checked, name: str) -> None:
-        kind = LinearFeatures()
+        """Scaling is left to NumPy, as JAX would compile it for each width."""
         if self.is_square:
-            gram = sum_columns(kind, layer, name)
-            self._values += np.asarray(_share_of_gram(gram, self._networks))
+            gram = sum_columns(LinearFeatures(), layer, name, UNIFORM_COLUMNS, pad=True)
+            matrix = np.asarray(gram.matrix) if gram.finite else np.full(gram.shape, np.nan)
+            self._values += matrix / (self._networks * matrix.trace() or 1)
         else:
-            share = _share_of_factor(kind.for_device(layer, name), self._networks)
+            with np.errstate(invalid="ignore"):
+                # The first row comes off exactly, so a constant layer gives zeros.
+                rows = np.subtract(layer, layer[0], dtype=np.float64).reshape(len(layer), -1)
+                rows /= abs(rows).max() or 1
+                rows -= rows.mean(0)
+                share = rows / (np.sqrt(self._networks * np.sum(rows**2)) or 1)
             self._values[:, self._added : self._added + width(layer)] = share
             self._added += width(layer)
 
@@ -181,18 +187,6 @@ def _empty_means(
         name: _MeanGram(layer, networks, scratch and scratch / str(number))
         for number, (name, layer) in enumerate(layers.items())
     }
-
-
-@partial(jax.jit, static_argnums=1)
-def _share_of_factor(layer: Checked, networks: int) -> Float[Array, "n p"]:
-    unit, finite = unit_centered(as_matrix(layer))
-    return jnp.where(finite, unit / networks**0.5, jnp.nan)
-
-
-@jax.jit
-def _share_of_gram(gram: ColumnSum, networks: int) -> Float[Array, "n n"]:
-    share = divide_or_zero(gram.matrix, networks * jnp.trace(gram.matrix))
-    return jnp.where(gram.finite, share, jnp.nan)
 
 
 @jax.jit

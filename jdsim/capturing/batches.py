@@ -82,6 +82,8 @@ class Wanted(NamedTuple):
     main_output: bool = False
     # Whether the model's `attention_mask` stands in for a missing `pool_mask`.
     own_mask: bool = True
+    # Whether each example's first token is left out of the pooling, unless it has no other.
+    skips_first: bool = False
 
 
 class Pass(NamedTuple):
@@ -122,6 +124,11 @@ class Remembered:
         self._items = items or None
 
 
+def replayed(made: list[Batch]) -> Remembered:
+    """Ready batches as a source of them. A list itself would be a model's argument."""
+    return Remembered(lambda: made, len(made))
+
+
 def _bytes(item: Any) -> int:
     """JAX would not look into a tokenizer's output."""
     if isinstance(item, Mapping | tuple | list):
@@ -147,7 +154,7 @@ def batches(
     def prepared(item: Any) -> Batch:
         if isinstance(item, Batch):
             return item
-        batch = _with_mask(_with_call(given, *from_item(model, item, batch_args)))
+        batch = with_mask(_with_call(given, *from_item(model, item, batch_args)))
         return _with_words(batch, item) if pool == "words" else batch
 
     if is_stream(given.args):
@@ -169,20 +176,20 @@ def batches(
     if given.pool_mask is not None and not callable(given.pool_mask):
         given = given._replace(pool_mask=_as_mask(given.pool_mask, rows))
     if pool == "words":
-        given = _with_words(_with_mask(given), args)
+        given = _with_words(with_mask(given), args)
     if batch_size is None:
-        return iter([_with_mask(given)]), 1
+        return iter([with_mask(given)]), 1
     check_count("batch_size", batch_size)
     starts = range(0, rows, batch_size)
     parts = (given.take(slice(start, start + batch_size)) for start in starts)
-    return map(_with_mask, parts), len(starts)
+    return map(with_mask, parts), len(starts)
 
 
 def _with_call(given: Batch, args: tuple, kwargs: dict[str, Any]) -> Batch:
     return given._replace(args=args, kwargs={**given.kwargs, **kwargs})
 
 
-def _with_mask(batch: Batch) -> Batch:
+def with_mask(batch: Batch) -> Batch:
     if not callable(batch.pool_mask):
         return batch
     mask = batch.pool_mask(*batch.args, **batch.kwargs)

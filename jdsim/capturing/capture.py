@@ -1,5 +1,6 @@
 """The layers of any model, as named arrays."""
 
+import itertools
 import os
 import warnings
 from collections import OrderedDict
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -32,6 +34,8 @@ from jdsim.capturing.selection import as_selectors
 from jdsim.capturing.standardizing import as_floats, standardize_in_place, standardized
 from jdsim.core.arguments import Data, check_flags
 from jdsim.io.layer_folder import grouped, write_layers
+
+Out = str | os.PathLike | Callable[[float], Path | None] | None
 
 
 def capture(
@@ -113,73 +117,65 @@ def capture(
     >>> {name: layer.shape for name, layer in layers.items()}
     {'layers.0': (10, 8), 'layers.1': (10, 2)}
     """
-    run = Capturer(
-        *args,
-        layers=layers,
-        pool=pool,
-        pool_mask=pool_mask,
-        grid=grid,
-        axes=axes,
-        standardize=standardize,
-        model_kwargs=model_kwargs,
-        batch_size=batch_size,
-        batch_args=batch_args,
-        return_output=return_output,
-        update_state=update_state,
-        progress=progress,
-    )
-    return run(model, out, overwrite)
+    given = locals()
+    return Capturer(*args, **{name: given[name] for name in OPTIONS})(model, out, overwrite)
+
+
+# The options that decide a pass, with their defaults.
+OPTIONS = {k: v for k, v in (capture.__kwdefaults__ or {}).items() if k not in ("out", "overwrite")}
+_INTERNAL_OPTIONS = {"main_output": False, "skips_first": False, "order": None}
 
 
 class Capturer:
     """`capture` with its examples and options fixed, to run on a model and on its copies.
 
-    What a trial pass shows of one of them serves all. Beside the options of `capture`,
-    `main_output` keeps one array of each module, or asks which, and `order` holds the
-    numbers of examples that come in another order, which the rows are put back from.
+    What a trial pass shows of one of them serves all. It has three further options. `main_output`
+    keeps one array of each module, or asks which. `skips_first` leaves each example's first token
+    out of a PyTorch model's pooling. `order` holds the numbers of examples that come in another
+    order, which the rows are put back from.
     """
 
-    def __init__(
-        self,
-        *args: Any,
-        layers: str | type | Iterable[str | type] | None = None,
-        pool: Pool = None,
-        pool_mask: Data = None,
-        grid: Sequence[int] | None = None,
-        axes: str | Mapping[str, str] | None = None,
-        standardize: bool = False,
-        model_kwargs: Mapping[str, Any] | None = None,
-        batch_size: int | None = None,
-        batch_args: int | None = None,
-        return_output: bool = False,
-        update_state: bool = False,
-        progress: bool = True,
-        main_output: bool = False,
-        order: Sequence[int] | None = None,
-    ) -> None:
-        check_pool(pool, grid)
-        check_flags(standardize=standardize)
-        cells = None if grid is None else tuple(grid)
-        selectors, layouts = as_selectors(layers), as_layouts(axes)
-        own_mask, pool_mask = pool_mask is None, None if pool_mask is False else pool_mask
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if unknown := options.keys() - OPTIONS.keys() - _INTERNAL_OPTIONS.keys():
+            raise TypeError(f"capture has no option {min(unknown)!r}.")
+        self.args = args
+        self.options: dict[str, Any] = OPTIONS | _INTERNAL_OPTIONS | options
+        own = SimpleNamespace(**self.options)
+        check_pool(own.pool, own.grid)
+        check_flags(standardize=own.standardize)
         self._wanted = Wanted(
-            selectors, layouts, pool, return_output, update_state, cells, main_output, own_mask
+            as_selectors(own.layers),
+            as_layouts(own.axes),
+            own.pool,
+            own.return_output,
+            own.update_state,
+            grid=None if own.grid is None else tuple(own.grid),
+            main_output=own.main_output,
+            own_mask=own.pool_mask is None,
+            skips_first=own.skips_first,
         )
-        self._given = Batch(args, dict(model_kwargs or {}), pool_mask)
-        self._cutting = batch_size, batch_args
-        self._is_batched = batch_size is not None or is_stream(args)
-        self._standardize, self._progress = standardize, progress
-        self._order = None if order is None else np.asarray(order)
+        pool_mask = None if own.pool_mask is False else own.pool_mask
+        self._given = Batch(args, dict(own.model_kwargs or {}), pool_mask)
+        self._cutting = own.batch_size, own.batch_args
+        self._is_batched = own.batch_size is not None or is_stream(args)
+        self._standardize, self._progress = own.standardize, own.progress
+        self._order = None if own.order is None else np.asarray(own.order)
         self._plans: dict = {}
         # After a pass with a pool that gives several rows for each example: each row's example.
         self.groups: Int[np.ndarray, " rows"] | None = None
 
-    def __call__(
-        self, model: Any, out: str | os.PathLike | None = None, overwrite: bool = True
-    ) -> Any:
+    def changed(self, *args: Any, **options: Any) -> "Capturer":
+        """The same on other examples, if any are given, or with other options."""
+        return Capturer(*(args or self.args), **self.options | options)
+
+    def __call__(self, model: Any, out: Out = None, overwrite: bool = True) -> Any:
+        """`out` may be a function from the bytes of one example's layers to a folder or None."""
         check_flags(overwrite=overwrite)
         record = _Record()
-        passes = self._passes(model, record)
+        passes: Iterator[dict[str, Any]] = self._passes(model, record)
+        if callable(out):
+            passes = itertools.chain([first := next(passes)], passes)
+            out = out(sum(layer.nbytes for layer in first.values()) / record.rows)
         if out is None:
             captured = _gather(list(passes))
             for name, places in zip(captured, self._places(record), strict=True):

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,18 +27,6 @@ def copy_key(key: PRNGKeyArray, index: int) -> PRNGKeyArray:
     return jax.random.fold_in(jax.random.fold_in(key, _BASELINE_BRANCH), index)
 
 
-def random_copy(model: Any, key: PRNGKeyArray, randomize: Randomize, run: Capturer) -> Any:
-    if is_torch(model):
-        from jdsim.capturing.torch_copies import randomized
-
-        return randomized(model, key, randomize)
-    if randomize is untrained and is_a(model, "flax.linen"):
-        # A Linen model reveals its initialisers only in a call.
-        example = next(run.batches(model), Batch((), {}, None))
-        return untrained(model, key, *example.args, **example.kwargs)
-    return randomize(model, key)
-
-
 def how_drawn(model: Any, randomize: Randomize) -> str:
     """In words that follow "the copies were drawn"."""
     if randomize is not untrained:
@@ -50,29 +38,38 @@ def how_drawn(model: Any, randomize: Randomize) -> str:
     return "by the model's init" if is_a(model, "flax.linen") else "by Flax's default initialisers"
 
 
-class Copies:
-    """Captures one random copy of a model for each key. Only one copy is alive at a time."""
+class Copies(NamedTuple):
+    """Draws one random copy of a model for each key, and captures it."""
 
-    def __init__(
-        self, model: Any, args: tuple, randomize: Randomize, options: Mapping[str, Any]
-    ) -> None:
+    model: Any
+    run: Capturer
+    randomize: Randomize
+
+    @classmethod
+    def of(cls, model: Any, args: tuple, randomize: Randomize, options: Mapping) -> "Copies":
+        """From a user's arguments and options, as `capture` takes them."""
         is_torch(model)
         if is_stream(args) and isinstance(args[0], Iterator):
             raise TypeError(
                 "every network reads the data again, so pass arrays or a data loader, not an "
                 "iterator."
             )
-        self.model, self.options = model, dict(options)
-        self.args = (_SameEachTime(args[0]),) if is_stream(args) else args
-        self._run = Capturer(*self.args, **options)
-        self._randomize = randomize
+        args = (_SameEachTime(args[0]),) if is_stream(args) else args
+        return cls(model, Capturer(*args, **options), randomize)
 
-    def run_in_batches(self, batch_size: int) -> None:
-        options: dict[str, Any] = self.options | {"batch_size": batch_size}
-        self._run = Capturer(*self.args, **options)
+    def draw(self, key: PRNGKeyArray) -> Any:
+        if is_torch(self.model):
+            from jdsim.capturing.torch_copies import randomized
+
+            return randomized(self.model, key, self.randomize)
+        if self.randomize is untrained and is_a(self.model, "flax.linen"):
+            # A Linen model reveals its initialisers only in a call.
+            example = next(self.run.batches(self.model), Batch((), {}, None))
+            return untrained(self.model, key, *example.args, **example.kwargs)
+        return self.randomize(self.model, key)
 
     def capture(self, key: PRNGKeyArray, out: Path | None = None) -> Any:
-        return self._run(random_copy(self.model, key, self._randomize, self._run), out, True)
+        return self.run(self.draw(key), out)
 
 
 class _SameEachTime:

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jdsim.capturing.libraries import is_a, is_torch
-from jdsim.capturing.selection import Selector, as_selectors, fits, pieces
+from jdsim.capturing.selection import Selector, fits, pieces
 from jdsim.capturing.stacks import Path, shapes_of, stacks
 
 
@@ -84,7 +84,7 @@ def _members(root: _Module, is_flax: bool) -> list[Path]:
     return list(found)
 
 
-def matching(model: Any, layers: Selector | Iterable[str | type]) -> list[Selector]:
+def matching(model: Any, layers: Iterable[str | type]) -> list[Selector]:
     """Those of the names, patterns and types that fit a module of the model, as far as it shows.
 
     A sown value, a Linen module's type and a Linen module without variables show only in a pass.
@@ -96,7 +96,14 @@ def matching(model: Any, layers: Selector | Iterable[str | type]) -> list[Select
             return any(isinstance(k, type) and issubclass(k, selector) for k in modules.values())
         return any(fits(name, pieces(selector, name)[0]) for name in modules)
 
-    return list(filter(fits_one, as_selectors(layers)))
+    return list(filter(fits_one, layers))
+
+
+def under_wrapper(model: Any, layers: Sequence[str]) -> list[str]:
+    """Another model's layers in this one, or inside a wrapper such as PEFT's, if all are there."""
+    paths = dict.fromkeys(".".join(path) for path, _ in _tree(model).all())
+    each = ([f"{prefix}.{name}".lstrip(".") for name in layers] for prefix in paths)
+    return next((own for own in each if all(pieces(a, "")[0] in paths for a in own)), [])
 
 
 def _names(paths: Iterable[Path]) -> list[str]:

@@ -71,6 +71,8 @@ class Runner:
                 _check_not_reentrant(name)
             real = real if batch.pool_mask is None else batch.pool_mask
             real = _frames(real, layer, axes) if is_sound and real is not None else real
+            if wanted.skips_first and layer.ndim == 3 and axes.channels is not None:
+                real = _after_the_first(real, rows, _length(layer, axes))
             mask = (
                 None if real is None else Mask(real.to(layer.device), batch.pool_mask is not None)
             )
@@ -146,8 +148,18 @@ def _frames(mask: Tensor, layer: Tensor, axes: Axes) -> Tensor:
     """A sound's mask marks its samples, of which a layer has one position for each few."""
     if layer.ndim != 3 or axes.channels is None:
         return mask
-    (length,) = (size for axis, size in enumerate(layer.shape) if axis not in axes[:2])
+    length = _length(layer, axes)
     return mask[:, torch.arange(length) * mask.shape[1] // length]
+
+
+def _length(layer: Tensor, axes: Axes) -> int:
+    """The positions of a layer with three axes."""
+    return next(size for axis, size in enumerate(layer.shape) if axis not in axes[:2])
+
+
+def _after_the_first(mask: Tensor | None, rows: int, length: int) -> Tensor:
+    real = torch.ones(rows, length, dtype=torch.bool) if mask is None else mask != 0
+    return real & ((real.cumsum(1) > 1) | (real.sum(1, keepdim=True) == 1))
 
 
 def _as_tensor(value: Any, like: Tensor) -> Any:

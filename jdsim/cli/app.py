@@ -21,7 +21,6 @@ from jdsim.cli import files, report
 from jdsim.cli.measure_flags import NAMES, build_measures
 from jdsim.cli.outputs import check_apart
 from jdsim.core.draws import check_level, check_permutations
-from jdsim.core.options import title
 
 app = typer.Typer(
     help="How alike are two neural networks, beyond what their inputs explain?",
@@ -138,12 +137,13 @@ def compare(
     confounder: Annotated[
         str | None, _flag(_MODELS, "baseline (the default), inputs, or the previous layer.")
     ] = None,
-    networks: Annotated[int | None, _flag(_MODELS, "Untrained copies of each model: 8.")] = None,
+    chance: Annotated[bool | None, _flag(_MODELS, "Judge the scores: by default yes.")] = None,
+    networks: Annotated[int | None, _flag(_MODELS, "Untrained copies of each model: 4.")] = None,
     same_architecture: Annotated[
         bool | None, _flag(_MODELS, "Give all models the untrained copies of A.")
     ] = None,
     null: Annotated[
-        int | None, _flag(_MODELS, "Add p-values, from this many more pairs.", metavar="PAIRS")
+        int | None, _flag(_MODELS, "Add p-values, from this many more copies.", metavar="COPIES")
     ] = None,
     align: Annotated[
         bool | None, _flag(_FILES, "Keep the rows whose labels all files have, in A's order.")
@@ -336,11 +336,9 @@ def _of_files(flags: SimpleNamespace) -> tuple[xarray.Dataset, list[files.Diagno
     diagnoses = files.diagnose_all(xs, ys, measures, options) if is_diagnosed else []
     draws = {name: getattr(flags, name) for name in ("resamples", "permutations", "level")}
     drawing = {"key": jax.random.key(flags.seed), "groups": groups}
-    result = files.compare(xs, ys, measures, options, drawing=drawing, **draws)
     confounders = dict.fromkeys([*(flags.inputs or ()), *(flags.inputs_y or ())])
     removed = " and ".join(Path(one).name for one in confounders) + " as confounder"
-    for name, measure in measures.items():
-        result[name].attrs["title"] = title(measure, removed)
+    result = files.compare(xs, ys, measures, options, drawing=drawing, removed=removed, **draws)
     return result, diagnoses
 
 
@@ -365,7 +363,7 @@ def capture(
 ) -> None:
     """Write the layers of a published model on your examples to a folder."""
     options = _in_panel(SimpleNamespace(**locals()), _MODELS)
-    from jdsim.comparing.passes import Model
+    from jdsim.comparing.loading import Model
     from jdsim.comparing.user_data import UserData
 
     with _plain_messages():
@@ -373,9 +371,13 @@ def capture(
         choices = {
             key: options.pop(key) for key in options.keys() & {"column", "rows", "batch_size"}
         }
-        examples = UserData(data, **choices)
-        one = Model(model, lambda: model, examples, layers=layers, progress=progress, **options)
-        report.shapes(one.capture(out, overwrite))
+        loading = {key: options.pop(key, None) for key in ("image_size", "device")}
+        options |= {"layers": layers, "progress": progress}
+        one = Model(model, lambda: model, UserData(data, **choices), options, **loading)
+        if image_size is not None and not (one.data.has_images and image_size > 0):
+            raise ValueError("--image-size is for images, and must be above 0.")
+        with one.loaded() as network:
+            report.shapes(one.run(network, out, overwrite))
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """`jdsim compare` on files of activations."""
 
-import json
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,7 @@ from jdsim.io.csv_layer import read_lines, split_cells
 from jdsim.io.readers import reading
 from jdsim.stats.calibration import calibrate
 from jdsim.stats.diagnostics import LITTLE_KEPT, Diagnosis, diagnose
-from jdsim.stats.intervals import sweep_intervals
+from jdsim.stats.verdicts import assembled
 from jdsim.sweeps.entries import gather
 from jdsim.sweeps.preparing import Inspector
 from jdsim.sweeps.sources import Archive, Source, in_memory
@@ -89,28 +88,25 @@ def compare(
     options: dict[str, Any],
     *,
     drawing: dict[str, Any],
+    removed: str,
     resamples: int | None,
     permutations: int | None,
     level: float,
 ) -> xarray.Dataset:
     """A result like that of `jdsim.compare`. It has chance only with `permutations`."""
-    found = {}
+    found: dict[str, Any] = {}
     for name, measure in measures.items():
+        judged = {}
         if permutations is not None:
             shuffling: Any = drawing | {"permutations": permutations, "level": level}
-            judged = calibrate(xs, ys, measure=measure, **options, **shuffling)
+            judged = dict(calibrate(xs, ys, measure=measure, **options, **shuffling))
+            judged["chance"] = judged.pop("threshold")
+            del judged["score"]
         halves: Any = {} if resamples is None else drawing | {"resamples": resamples}
         scores = sweep(xs, ys, measure=measure, **options, **halves)
-        found[name] = scores.isel(resample=0, drop=True, missing_dims="ignore")
-        if halves:
-            ends = sweep_intervals(scores, level=level).clip(*measure.score_range)
-            found |= {f"{name}_{end}": ends[end].astype(scores.dtype) for end in ("low", "high")}
-        if permutations is not None:
-            judged = judged.rename(threshold="chance_high").drop_vars("score")
-            found |= {f"{name}_{part}": values for part, values in judged.items()}
-    described = json.dumps({name: repr(measure) for name, measure in measures.items()})
-    attrs = {"n": scores.attrs["n"], "level": level, "permutations": permutations or 0}
-    return xarray.Dataset(found, attrs=attrs | {"measures": described})
+        found[name] = {"score": scores} | judged
+    result = assembled(measures, found, removed, level)
+    return result.assign_attrs(n=scores.attrs["n"], permutations=permutations or 0)
 
 
 def diagnose_all(

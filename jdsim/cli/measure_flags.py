@@ -8,6 +8,7 @@ from jdsim.core.measure import Measure
 from jdsim.core.options import name_of
 from jdsim.measures.cca import CCA
 from jdsim.measures.cka import CKA
+from jdsim.measures.cosine import Cosine
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.distance_correlation import DistanceCorrelation
@@ -31,6 +32,7 @@ _MEASURES: dict[str, tuple[type[Measure], dict[str, Any]]] = {
     "cknna": (CKNNA, {}),
     "distance-correlation": (DistanceCorrelation, {}),
     "predictivity": (Predictivity, {}),
+    "cosine": (Cosine, {}),
 }
 
 NAMES = f"One of {', '.join(_MEASURES)}. Put {_PREFIX} before a plain one."

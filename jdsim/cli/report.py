@@ -1,6 +1,7 @@
 """Results as the command line prints, saves and draws them."""
 
 import contextlib
+import itertools
 import json
 import math
 import warnings
@@ -31,25 +32,36 @@ def show(result: xarray.Dataset, *, full: bool, every_measure: bool, is_itself: 
     for name in names:
         console.print(f"{result[name].attrs['title']}, on {result.attrs['n']} examples:")
         if f"{name}_models" in result:
-            sentence, table = _between_models(result[f"{name}_models"])
+            sentence, table = _between_models(result, name)
         elif "against" in result.attrs:
             sentence, table = _against(result, name)
         else:
             sentence, table = _best_matches(_others(result, name) if is_itself else result, name)
+            sentence += _neighbours(result[name]) if is_itself else _changes(result, name)
         console.print(sentence)
         if every_measure or name == names[0]:
             console.print(table)
     if {"DCKA_above_chance", "CKA_above_chance", "x_top_share"} <= set(result):
         _say_why_cka_differs(result)
-    if "copies_drawn" in result.attrs:
-        console.print(f"The untrained copies were drawn {result.attrs['copies_drawn']}.")
-    elif not result.attrs["permutations"]:
+    if drawn := result.attrs.get("copies_drawn"):
+        console.print(f"The untrained copies were drawn {drawn}.")
+    if causal := [own["model"] for own in _records(result) if own["first_position_left_out"]]:
+        console.print(f"Pooling leaves out the first token of {_text(' and '.join(causal))}.")
+    if result.attrs.get("permutations") == 0:
         console.print("For a chance level, add --permutations 199.")
     if full:
         parts = [name + part for name in names for part in _IN_FULL if name + part in result]
         cells = result[parts].to_dataframe(result[names[0]].dims)
         partners = ["y"] if "y" in cells and "layer" in result.dims else []
         console.print(_frame(cells[partners + parts]))
+
+
+def _records(result: xarray.Dataset) -> list[dict]:
+    """What a comparison recorded of each of its models."""
+    if "models" in result.attrs:
+        return json.loads(result.attrs["models"])
+    sides = ({k[2:]: v for k, v in result.attrs.items() if k[:2] == f"{s}_"} for s in "xy")
+    return list({own["model"]: own for own in sides if own}.values())
 
 
 def _others(result: xarray.Dataset, name: str) -> xarray.Dataset:
@@ -61,8 +73,7 @@ def _others(result: xarray.Dataset, name: str) -> xarray.Dataset:
 
 
 def _best_matches(result: xarray.Dataset, name: str) -> tuple[str, Table]:
-    unjudged = {name + part: result[name] * np.nan for part in ("_chance_high", "_calibrated")}
-    best = summary(result if f"{name}_calibrated" in result else result.assign(unjudged), name)
+    best = summary(result, name)
     if not best["score"].count():
         return "No score is defined.", _frame(best)
     layer = best["score"].idxmax()
@@ -76,7 +87,39 @@ def _best_matches(result: xarray.Dataset, name: str) -> tuple[str, Table]:
     return sentence, _frame(best.dropna(axis=1, how="all"))
 
 
-def _between_models(scores: xarray.DataArray) -> tuple[str, Table]:
+def _changes(result: xarray.Dataset, name: str) -> str:
+    """Of two models with the same layers, as after fine-tuning: the one that changed most."""
+    scores = result[name]
+    if scores.dims not in (("x", "y"), ("layer",)):
+        return ""
+    x, y = (scores.coords.get(side, scores[scores.dims[0]]).values.tolist() for side in "xy")
+    if x != y and not (result.attrs.get("same_architecture") and len(x) == len(y)):
+        return ""
+    own = pandas.Series(np.diag(scores) if scores.ndim == 2 else scores.values, x).dropna()
+    if len(own) < 2:
+        return ""
+    return (
+        f"\nLayer by layer, {_text(own.idxmin())} changed most, with a score of {own.min():.2f}, "
+        f"and {_text(own.idxmax())} least, with {own.max():.2f}."
+    )
+
+
+def _neighbours(scores: xarray.DataArray) -> str:
+    """Of one model: the two layers in a row that are most alike, and the two that are least."""
+    if scores.dims != ("x", "y"):
+        return ""
+    pairs = (f"{_text(a)} and {_text(b)}" for a, b in itertools.pairwise(scores["x"].values))
+    own = pandas.Series(np.diag(scores, 1), list(pairs)).dropna()
+    if len(own) < 2:
+        return ""
+    return (
+        f"\nThe most alike neighbours are {own.idxmax()}, at {own.max():.2f}, and the least alike "
+        f"are {own.idxmin()}, at {own.min():.2f}."
+    )
+
+
+def _between_models(result: xarray.Dataset, name: str) -> tuple[str, Table]:
+    scores = result[f"{name}_models"]
     names = list(map(_text, scores["x_model"].values))
     others = np.where(np.eye(len(names)), 0, scores.fillna(0))
     a, b = np.unravel_index(others.argmax(), others.shape)
@@ -86,15 +129,21 @@ def _between_models(scores: xarray.DataArray) -> tuple[str, Table]:
     table = _table("model", *range(1, len(names) + 1))
     for number, (model, row) in enumerate(zip(names, scores.values, strict=True), 1):
         table.add_row(f"{number} {model}", *map("{:.2f}".format, row))
-    return f"{sentence}, on a scale where 0 is chance.", table
+    scale = ", on a scale where 0 is chance" * (f"{name}_calibrated" in result)
+    return f"{sentence}{scale}.", table
 
 
 def _against(result: xarray.Dataset, name: str) -> tuple[str, Table]:
     dim, against = result[name].dims[0], result.attrs["against"]
-    is_above = result[f"{name}_above_chance"].sel({dim: result[dim].astype(str) != against})
-    count = f"{int(is_above.sum())} of {is_above.size}"
-    sentence = f"Against {_text(against)}, {count} layers of the other models are above chance."
-    return sentence, _frame(result[name].to_pandas())
+    others = result.sel({dim: result[dim].astype(str) != against})
+    scores, sentence = others[name].to_series().dropna(), f"Against {_text(against)}"
+    if len(scores):
+        model, layer = map(_text, scores.idxmin())
+        sentence += f", {layer} of {model} differs most, with a score of {scores.min():.2f}"
+    if (is_above := others.get(f"{name}_above_chance")) is not None:
+        count = f"{int(is_above.sum())} of {is_above.size}"
+        sentence += f". {count} layers of the other models are above chance"
+    return f"{sentence}.", _frame(result[name].to_pandas())
 
 
 def _say_why_cka_differs(result: xarray.Dataset) -> None:
@@ -102,8 +151,8 @@ def _say_why_cka_differs(result: xarray.Dataset) -> None:
     if count := int(hidden.sum()):
         chance = float(result["CKA_chance_high"].where(hidden).median())
         _console().print(
-            f"CKA is at chance in {count} of {hidden.size} cells where dCKA is not: untrained "
-            f"networks reach a CKA of about {chance:.2f} there, just by mirroring the inputs."
+            f"CKA is at chance in {count} of {hidden.size} cells where dCKA is not: with one model "
+            f"untrained, CKA reaches about {chance:.2f} there, as both mirror the inputs."
         )
 
 
@@ -116,7 +165,7 @@ def save(result: xarray.Dataset, out: Path) -> None:
     names = json.loads(result.attrs["measures"])
     variants = {f"{name}_variant": result[name].attrs["title"] for name in names}
     io.save(result.sel(owners).drop_vars(owners).assign(variants), out)
-    if "copies_drawn" in result.attrs:
+    if "data" in result.attrs:
         with replacing(beside(out)) as path:
             path.write_text(json.dumps(result.attrs, indent=1), encoding="utf-8")
 

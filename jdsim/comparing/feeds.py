@@ -13,7 +13,7 @@ import torch
 import transformers
 from PIL import ImageOps
 
-from jdsim.capturing.batches import Batch
+from jdsim.capturing.batches import Batch, with_mask
 from jdsim.capturing.torch_hooks import full_float32
 from jdsim.capturing.words import words_of_text
 from jdsim.comparing.examples import Examples
@@ -34,6 +34,27 @@ class Feed(NamedTuple):
     order: Sequence[int] | None = None
     # The most tokens in a line of text.
     longest: int | None = None
+
+    def with_mask(self, pool_mask: Callable | bool | None) -> "Feed":
+        """With the user's own mask. The padding of text is jdsim's, and stays out in any case."""
+        is_text = self.longest is not None
+
+        def masked(batch: Batch) -> Batch:
+            if not callable(pool_mask):
+                return batch if is_text or pool_mask is None else batch._replace(pool_mask=None)
+            mask = torch.as_tensor(with_mask(batch._replace(pool_mask=pool_mask)).pool_mask)
+            if is_text and mask.shape == batch.pool_mask.shape:
+                mask = batch.pool_mask * (mask != 0)
+            return batch._replace(pool_mask=mask)
+
+        return self._replace(batches=lambda size: map(masked, self.batches(size)))
+
+    def unpooled(self, layer: torch.Tensor, mask: Any = None) -> torch.Tensor:
+        """With zeros for padding, and for text at the length that all batches share."""
+        if mask is None or layer.ndim != 3 or layer.shape[:2] != mask.shape:
+            return layer
+        missing = self.longest - layer.shape[1] if self.longest else 0
+        return torch.nn.functional.pad(layer.where(mask[..., None] != 0, 0), (0, 0, 0, missing))
 
 
 def arguments_of(model: Any) -> list[str]:

@@ -3,9 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +11,9 @@ import timm
 import torch
 import transformers
 
-from jdsim.capturing.batches import Remembered
-from jdsim.capturing.capture import Capturer
-from jdsim.capturing.repeated_blocks import repeated_blocks
 from jdsim.comparing import feeds
 from jdsim.comparing.examples import Examples
-from jdsim.core.arguments import check_count
+from jdsim.comparing.model_kinds import KINDS
 from jdsim.models.location import Location, fetch
 
 # For each kind of data, where a model such as CLIP or Gemma 3 keeps the part that takes it.
@@ -27,93 +22,67 @@ _TOWERS = {
     "text": ("text_model", "language_model"),
     "sound": ("audio_model", "audio_tower"),
 }
-# The kind of data that each argument of a model takes.
-_KINDS = {
-    "input_ids": "text",
-    "pixel_values": "images",
-    "grid_thw": "images",
-    "input_values": "sound",
-    "input_features": "sound",
-}
 # Checkpoints often lack these, and no block depends on them outside training.
 _UNUSED = re.compile("pooler|masked_spec_embed")
 
 
 @dataclass(frozen=True)
 class Published:
+    source: Location
     model: torch.nn.Module
     config: dict
-    feed: feeds.Feed
-    # Those that the user named, or else the model's repeated blocks.
-    layers: list[str]
-    has_default_layers: bool
-    pool: str
+    image_size: int | None
 
-    def capturer(self, batch_size: int, **options: Any) -> Capturer:
-        """It runs the model or a copy on the examples, and does not keep the model alive."""
-        pool: Any = self.pool
-        if pool == "none":
-            pool = partial(_zeros_for_padding, length=self.feed.longest)
-        own: dict[str, Any] = {"layers": self.layers, "main_output": self.has_default_layers}
-        batches = Remembered(partial(self.feed.batches, batch_size))
-        return Capturer(batches, pool=pool, order=self.feed.order, **own | options)
-
-
-def _zeros_for_padding(layer: torch.Tensor, mask: Any = None, *, length: int | None) -> Any:
-    """Also brings a layer of tokens to the `length` that all batches share."""
-    if mask is None or layer.ndim != 3 or layer.shape[:2] != mask.shape:
-        return layer
-    layer = layer.where(mask[..., None] != 0, 0)
-    return torch.nn.functional.pad(layer, (0, 0, 0, length - layer.shape[1] if length else 0))
-
-
-def best_device() -> str:
-    return str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    def feed(self, examples: Examples, pool: str, pool_mask: Any = None) -> feeds.Feed:
+        """The examples as the model's own preprocessing gives them."""
+        for option, kind in (("positions", "images"), ("words", "text")):
+            if pool == option and examples.kind != kind:
+                raise ValueError(f"pool={pool!r} is for {kind}, but the data is {examples.kind}.")
+        # The cells of a common grid must show the same part of the image in every model.
+        sizing = self.image_size, pool == "positions"
+        if _is_timm(self.config):
+            feed = feeds.timm_images(self.model, examples, *sizing)
+        elif examples.kind == "images":
+            feed = feeds.images(self.source, self.model, examples, *sizing)
+        elif examples.kind == "sound":
+            feed = feeds.sounds(self.source, self.model, examples)
+        else:
+            feed = feeds.text(self.source, self.model, examples, pool)
+        return feed.with_mask(pool_mask)
 
 
 def load(
     source: Location,
-    examples: Examples,
-    device: str,
+    kind: str | None,
+    device: str | None = None,
     *,
-    layers: str | Iterable[str] | None = None,
-    pool: str = "mean",
+    layers: list | None = None,
     image_size: int | None = None,
 ) -> Published:
-    if image_size is not None:
-        check_count("image_size", image_size)
-    if examples.kind != "images" and (image_size or pool == "positions"):
-        option = "image_size" if image_size else "pool='positions'"
-        raise ValueError(f"{option} is for images, but the data is {examples.kind}.")
-    if examples.kind != "text" and pool == "words":
-        raise ValueError(f"pool='words' is for text, but the data is {examples.kind}.")
+    """The part of the model that takes that kind of data, which is None if it must have just one.
+
+    By default it goes to an accelerator, if there is one.
+    """
     path = fetch(source, "config.json")
     try:
         config = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise ValueError(f"{path} is not a model's configuration: {error}") from None
-    named = [layers] if isinstance(layers, str) else list(layers or [])
-    # The cells of a common grid must show the same part of the image in every model.
-    is_whole = pool == "positions"
-    if "architecture" in config and "model_type" not in config:
-        _check_kind(source, ["images"], examples.kind)
-        model = _from_timm(source, config, image_size).eval().to(device)
-        feed = feeds.timm_images(model, examples, image_size, is_whole)
+    if _is_timm(config):
+        _check_kind(source, ["images"], kind or "images")
+        model = _from_timm(source, config, image_size)
     else:
-        model = _from_transformers(source, examples.kind, named).eval().to(device)
-        if examples.kind == "images":
-            feed = feeds.images(source, model, examples, image_size, is_whole)
-        elif examples.kind == "sound":
-            feed = feeds.sounds(source, model, examples)
-        else:
-            feed = feeds.text(source, model, examples, pool)
-    if not (chosen := named or repeated_blocks(model)):
-        raise ValueError(f"found no repeated blocks in {source}. Name its layers.")
-    return Published(model, config, feed, chosen, not named, pool)
+        model = _from_transformers(source, kind, [a for a in layers or [] if isinstance(a, str)])
+    best = torch.accelerator.current_accelerator(check_available=True)
+    return Published(source, model.eval().to(device or best or "cpu"), config, image_size)
+
+
+def _is_timm(config: dict) -> bool:
+    return "architecture" in config and "model_type" not in config
 
 
 def _check_kind(source: Location, takes: list[str], given: str) -> None:
-    if given not in takes:
+    if given and given not in takes:
         raise ValueError(
             f"{source} takes {' and '.join(takes) or 'no images, text or sound'}, but the data is "
             f"{given}. A folder holds images or sounds, and a file holds text."
@@ -128,14 +97,19 @@ def _from_timm(source: Location, config: dict, size: int | None) -> torch.nn.Mod
     return timm.create_model(f"{place}:{source}", pretrained=True, **options)
 
 
-def _from_transformers(source: Location, kind: str, layers: list[str]) -> torch.nn.Module:
+def _from_transformers(source: Location, kind: str | None, layers: list[str]) -> torch.nn.Module:
     whole, missing = _pretrained(source)
-    model = next((getattr(whole, name) for name in _TOWERS[kind] if hasattr(whole, name)), whole)
-    # An encoder-only checkpoint of T5 says that it is none, and is still built with both stacks.
-    has_stacks = model.config.is_encoder_decoder or "decoder_input_ids" in feeds.arguments_of(model)
-    takes = [_KINDS[name] for name in feeds.arguments_of(model) if name in _KINDS]
-    _check_kind(source, takes[:1] if has_stacks else list(dict.fromkeys(takes)), kind)
-    if has_stacks:
+    if kind is None:
+        kind, *others = _kinds_taken(whole) or [""]
+        if others:
+            raise ValueError(
+                f"{source} takes {kind} or {others[0]}, and a bare array does not say which it is. "
+                "Pass its arguments by name, as in {'pixel_values': images} or {'input_ids': ids}."
+            )
+    towers = _TOWERS.get(kind, ())
+    model = next((getattr(whole, name) for name in towers if hasattr(whole, name)), whole)
+    _check_kind(source, _kinds_taken(model), kind)
+    if _has_stacks(model):
         model = _stacks(source, model, kind, layers, missing)
     prefix = next(name for name, module in whole.named_modules() if module is model)
     if lacking := [key for key in missing if key.startswith(prefix) and not _UNUSED.search(key)]:
@@ -144,6 +118,16 @@ def _from_transformers(source: Location, kind: str, layers: list[str]) -> torch.
         if isinstance(module, transformers.PreTrainedModel):
             module.config.use_cache = False
     return model
+
+
+def _has_stacks(model: Any) -> bool:
+    # An encoder-only checkpoint of T5 says that it is none, and is still built with both stacks.
+    return model.config.is_encoder_decoder or "decoder_input_ids" in feeds.arguments_of(model)
+
+
+def _kinds_taken(model: Any) -> list[str]:
+    kinds = [KINDS[name] for name in feeds.arguments_of(model) if name in KINDS]
+    return kinds[:1] if _has_stacks(model) else list(dict.fromkeys(kinds))
 
 
 def _stacks(source: Location, model: Any, kind: str, layers: list[str], missing: list[str]) -> Any:

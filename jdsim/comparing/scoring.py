@@ -1,221 +1,186 @@
-"""From the captures of some models and of their untrained copies to scores, judged by chance."""
+"""The sweeps of a comparison: the models' own table, and the tables of its two nulls."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from functools import partial, reduce
 from typing import Any
 
-import jax
 import numpy as np
 import xarray
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 from tqdm.auto import tqdm
 
-from jdsim.capturing.baseline import mean_grams
-from jdsim.capturing.copy_layers import copy_key
-from jdsim.comparing.passes import Capture, Trained
+from jdsim.comparing.baselines import Confounding
+from jdsim.comparing.loading import Model
 from jdsim.comparing.results import Layout, Side
-from jdsim.core.arguments import as_matrix, width, working_dtype
 from jdsim.core.confounders import Confounders
 from jdsim.core.draws import draws_needed
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
-from jdsim.linalg.forms import Factor
-from jdsim.linalg.normalize import unit_centered
-from jdsim.linalg.subspaces import without
-from jdsim.measures.cka import CKA
-from jdsim.measures.deconfounded import Deconfounded
-from jdsim.stats.chance import Network, predicted, untrained_null
-from jdsim.stats.intervals import sweep_intervals
-from jdsim.stats.judging import judge
+from jdsim.stats.chance import Network, null_tables
+from jdsim.stats.judging import best_chance, judge, prediction_bound
 from jdsim.stats.permutations import shuffled
 from jdsim.sweeps.place import Place
-from jdsim.sweeps.sources import Archive, Source, stand_in, to_disk
+from jdsim.sweeps.sources import Archive
 from jdsim.sweeps.sweep import sweep
 
-# Places in a pair of untrained copies. Models with equal weights both take the first.
-_FIRST, _SECOND = 0, 1
+Nulls = list[xarray.DataArray]
 
 
-@dataclass(kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Scoring:
-    """The options are those of `compare`.
+    """One measure on the layers of a layout. The options are those of `compare`."""
 
-    Copies are numbered, and a number has the same key in every architecture. So no score depends
-    on the order of the models, and like models get like baselines. The first `networks` copies
-    make the baselines, and any others are for `null`.
-    """
-
+    measure: Measure
     layout: Layout
-    # From an architecture and some keys to the captures of those copies.
-    untrained: Callable[[str, list[PRNGKeyArray]], list[Capture]]
-    confounder: str
-    # For models of pooled images, where others are compared too and the measure removes none.
-    image_directions: int
+    confounding: Mapping[Model, Confounding]
     networks: int
     null: int | None
-    resamples: int | None
     level: float
     key: PRNGKeyArray
     store: Place | None
-    scratch: Path
     memory: float | str | None
     precision: Any
     progress: bool
 
-    def __post_init__(self) -> None:
-        x, y, count = self.layout.x, self.layout.y, self.networks
-        self._pairs = [(i, (i + 1) % count) for i in range(count)]
-        if self.null:
-            self._pairs = [(count + 2 * i, count + 2 * i + 1) for i in range(self.null)]
-        weights = ([m.attrs["weights_sha256"] for m in side.models] for side in (x, y))
-        self._is_itself = np.equal.outer(*weights)
-        places = [_FIRST] * self._is_itself.any().item()
-        places += [_SECOND] * (self.layout.is_many or not self._is_itself.all())
-        # A null's table has these along its two sides, with one model for each architecture.
-        self._rows = {(m.architecture, _FIRST): m for m in x.models}
-        self._columns = {(m.architecture, place): m for m in y.models for place in places}
+    def variables(self, resamples: int | None, chance: bool) -> dict[str, xarray.DataArray]:
+        """The `score`, and what is known of its chance, on the dims of the result."""
+        halves: Any = {"resamples": resamples, **self._drawing} if resamples else {}
+        options = self._options | halves | {"precision": self.precision, "store": self.store}
+        layout = self.layout
+        resampled = layout.as_table(sweep(**self._trained, **options))
+        scores = resampled.isel(resample=0, drop=True, missing_dims="ignore")
+        found = {"score": layout.arranged(resampled)}
+        if chance:
+            return found | self._verdict(scores.drop_attrs())
+        if layout.is_all_pairs:
+            found["models"] = layout.between_models(
+                *(layout.best_in_each_model(dim, scores) for dim in "yx")
+            )
+        return found
 
-        wanted = {architecture: set(range(count)) for architecture, _ in self._rows | self._columns}
-        for architecture, place in self._rows | self._columns:
-            wanted[architecture] |= {pair[place] for pair in self._pairs}
-        self._copies = {}
-        for architecture, numbers in wanted.items():
-            captures = self.untrained(architecture, [self._key(number) for number in numbers])
-            self._copies[architecture] = dict(zip(numbers, captures, strict=True))
-        self._baseline = cache(self._make_baseline)
-        self._narrowed = cache(lambda layer: self._mean_gram([layer]))
+    def _verdict(self, scores: xarray.DataArray) -> dict[str, xarray.DataArray]:
+        layout, (lowest, highest) = self.layout, self.measure.score_range
+        untrained, shuffles = self._untrained(), self._shuffled()
 
-    def judged(self, measure: Measure) -> xarray.Dataset:
-        """One measure's variables, each named by what follows the measure's title."""
-        layout, highest = self.layout, measure.score_range[1]
-        x, y = (
-            self._network(measure, side, [(m, m.capture) for m in side.models], (), side.labels)
-            for side in (layout.x, layout.y)
+        def judged(how: Any, arrange: Any) -> Any:
+            ranked, few = (untrained + shuffles, []) if self.null else (shuffles, untrained)
+            nulls, options = map(arrange, ranked), {"level": self.level, "highest": highest}
+            return how(arrange(scores), *nulls, few=list(map(arrange, few)), **options)
+
+        found = dict(judged(judge, layout.arranged))
+        lows = (
+            null.min("draw") if self.null else prediction_bound(null, 1 - self.level)
+            for null in map(layout.arranged, untrained)
         )
-        y = Network(None, None) if layout.y is layout.x else y  # type: ignore[arg-type]
-        options: dict[str, Any] = {"inputs": x.inputs, "inputs_y": y.inputs, "measure": measure}
-        options |= {"memory": self.memory, "progress": self.progress}
-        groups = layout.x.models[0].groups
-        drawing: dict[str, Any] = {"key": self.key, "groups": groups}
-        halves: Any = drawing | {"resamples": self.resamples} if self.resamples else {}
-        resampled = sweep(
-            x.layers, y.layers, store=self.store, precision=self.precision, **options, **halves
-        )
-        scores = resampled.isel(resample=0, missing_dims="ignore").reset_coords(drop=True)
+        found["chance_low"] = reduce(np.minimum, lows).clip(lowest, highest).astype(scores.dtype)
+        found |= judged(best_chance, layout.arranged)
+        if layout.is_all_pairs:
+            each = (judged(judge, partial(layout.best_in_each_model, dim)) for dim in "yx")
+            found["models"] = layout.between_models(*(one["calibrated"] for one in each))
+        return found
 
-        # A store of their own keeps the nulls out of what `load_store` joins.
-        store = self.store and self.store / "chance"
-        untrained, apart = self._untrained_nulls(measure, store)
-        shuffles = []
-        if _can_shuffle(groups):
-            options |= drawing | {"permutations": self.null or draws_needed(self.level)}
-            shuffles = [shuffled(x.layers, y.layers, store=store, **options)]
+    def _untrained(self) -> Nulls:
+        """The models of x against the copies of y's, and the copies of x's against the models of y.
 
-        cells, *nulls = map(layout.arranged, [scores, untrained, *shuffles])
-        verdict = judge(cells, *nulls, level=self.level, highest=highest)
-        found = {"": cells, "_chance_low": nulls[0].min("draw"), "_chance_high": verdict["chance"]}
-        names = ["above_chance", "calibrated"] + ["pvalue", "adjusted_pvalue"] * bool(self.null)
-        found |= {f"_{name}": verdict[name] for name in names}
-        if self.resamples:
-            ends = sweep_intervals(resampled, level=self.level).clip(*measure.score_range)
-            for end in ("low", "high"):
-                found[f"_{end}"] = layout.arranged(ends[end].astype(scores.dtype))
-        if layout.is_many and not layout.is_against:
-            chance = judge(scores, apart, *shuffles, level=self.level, highest=highest)["chance"]
-            found["_models"] = layout.between_models(scores.values, chance.values, highest)
-        return xarray.Dataset(found).drop_vars("effective_groups", errors="ignore")
-
-    def _untrained_nulls(self, measure: Measure, store: Place | None) -> list[xarray.DataArray]:
-        """The null of every cell, and the same as if no two models had equal weights."""
+        In draw i both sides leave copy i out of their baselines. A number has the same key in every
+        architecture, so nothing depends on the order of the models.
+        """
         x, y = self.layout.x, self.layout.y
+        numbers = (
+            range(self.networks + self.null)[-self.null :] if self.null else range(self.networks)
+        )
+        options = self._options | {"precision": self.precision, "store": self._store_of_nulls}
 
-        def network(side: Side, members: dict, pair: tuple[int, int]) -> Network:
-            parts = [(m, self._copies[m.architecture][pair[p]]) for (_, p), m in members.items()]
-            # A copy must not be in the baseline that deconfounds it, or its partner.
-            return self._network(measure, side, parts, pair)
+        def null(x_is_copy: bool) -> xarray.DataArray:
+            # Models of one architecture have the same copies, which are scored once.
+            down = self._representatives(x) if x_is_copy else x.labels
+            across = y.labels if x_is_copy else self._representatives(y)
+            bar = tqdm(numbers, "chance", leave=False, disable=None if self.progress else True)
+            pairs = (
+                (self._network(x, down, i, x_is_copy), self._network(y, across, i, not x_is_copy))
+                for i in bar
+            )
+            match = self.layout.match and {k: v for k, v in self.layout.match.items() if k in down}
+            tables = null_tables(pairs, **options | {"match": match, "progress": False})
+            tables = self.layout.as_table(tables).reindex(x=down, y=across)
+            return tables.assign_coords(x=x.labels, y=y.labels)
 
-        bar = tqdm(self._pairs, "chance", leave=False, disable=None if self.progress else True)
-        pairs = ((network(x, self._rows, p), network(y, self._columns, p)) for p in bar)
-        options = {"memory": self.memory, "precision": self.precision, "store": store}
-        null = untrained_null(pairs, measure=measure, **options)
-        if not self.null:
-            null = predicted(null, self.level).clip(*measure.score_range).astype(null.dtype)
+        first = null(x_is_copy=False)
+        return [first, _mirrored(first) if self._is_mirrored else null(x_is_copy=True)]
 
-        rows = _positions(self._rows, x, _FIRST)[:, None]
-        first, second = (_positions(self._columns, y, place) for place in (_FIRST, _SECOND))
-        is_itself = self._is_itself[np.ix_(x.owners, y.owners)]
-        values, coords = null.transpose("draw", ...).values, {"x": x.labels, "y": y.labels}
-        return [
-            xarray.DataArray(values[:, rows, columns], coords, ("draw", "x", "y"))
-            for columns in (np.where(is_itself, first, second), second)
-        ]
+    def _shuffled(self) -> Nulls:
+        """With y shuffled and, unless the measure itself tells the sides apart, with x shuffled."""
+        if not _can_shuffle(self.layout.groups):
+            return []
+        options = self._trained | self._options | self._drawing
+        options.update(
+            store=self._store_of_nulls, permutations=self.null or draws_needed(self.level)
+        )
+        sides = [False, True] if self.measure.symmetric and not self._is_mirrored else [False]
+        nulls = [self.layout.as_table(shuffled(**options, of_x=of_x)) for of_x in sides]
+        return nulls + [_mirrored(null) for null in nulls if self._is_mirrored]
 
     def _network(
-        self,
-        measure: Measure,
-        side: Side,
-        parts: Iterable[tuple[Trained, Capture]],
-        left_out: tuple[int, ...],
-        labels: Sequence[Hashable] = (),
+        self, side: Side, labels: Sequence[Hashable], draw: int | None = None, is_copy: bool = False
     ) -> Network:
-        """Several captures, each with its confounders, as one side of a sweep."""
-        each: list[tuple[Source, ...]] = []
-        for model, capture in parts:
-            layers = list(capture.layers.sources.values())
-            if not measure.deconfounded:
-                each += zip(layers)
-                continue
-            if capture.inputs is None:
-                own = self._baseline(model.architecture, frozenset(left_out) & self._in_baseline)
+        """Those layers of a side's models, or of their copies, with their confounders."""
+        left_out = draw if draw is not None and draw < self.networks else None
+        each: list[tuple] = []
+        for model, trained in side.models.items():
+            confounding = self.confounding[model]
+            capture = confounding.architecture.copies[draw or 0] if is_copy else trained
+            if self.measure.deconfounded:
+                each += confounding.of(capture, side.further, left_out)
             else:
-                previous = [capture.inputs, *layers[:-1]]
-                own = previous if self.confounder == "previous" else previous[:1] * len(layers)
-            count = self.image_directions * model.is_pooled_images
-            for layer, confounder in zip(layers, own, strict=True):
-                each.append(_less_directions(count, layer, confounder, *side.further))
-        names = labels or range(len(each))
-        xs, *zs = (Archive(dict(zip(names, one, strict=True))) for one in zip(*each, strict=True))
-        return Network(xs, Confounders(*zs) if zs[1:] else next(iter(zs), None))
+                each += zip(capture.layers.values())
+        by_label = dict(zip(side.labels, each, strict=True))
+        columns = zip(*(by_label[label] for label in labels), strict=True)
+        layers, *zs = (Archive(dict(zip(labels, column, strict=True))) for column in columns)
+        return Network(layers, Confounders(*zs) if zs[1:] else next(iter(zs), None))
+
+    def _representatives(self, side: Side) -> list[Hashable]:
+        """For each layer, the label of the first that has the same copies and the same partner."""
+        first: dict[Hashable, Hashable] = {}
+        places = (
+            (self.confounding[model], place)
+            for model, capture in side.models.items()
+            for place in range(len(capture.layers))
+        )
+        partners = self.layout.match if self.layout.match and side is self.layout.x else {}
+        return [
+            first.setdefault((place, partners.get(label)), label)
+            for place, label in zip(places, side.labels, strict=True)
+        ]
 
     @property
-    def _in_baseline(self) -> frozenset[int]:
-        return frozenset(range(self.networks))
+    def _trained(self) -> dict[str, Any]:
+        x, y = (self._network(side, side.labels) for side in (self.layout.x, self.layout.y))
+        ys, inputs_y = (None, None) if self.layout.y is self.layout.x else y
+        return {"xs": x.layers, "ys": ys, "inputs": x.inputs, "inputs_y": inputs_y}
 
-    def _key(self, number: int) -> PRNGKeyArray:
-        """That of `baseline`, or after those, of `random_network_scores`."""
-        further = number - self.networks
-        return copy_key(self.key, number) if further < 0 else jax.random.fold_in(self.key, further)
+    @property
+    def _is_mirrored(self) -> bool:
+        """Whether the table of the other direction is this one's transpose."""
+        return self.measure.symmetric and self.layout.y is self.layout.x and not self.layout.match
 
-    def _make_baseline(self, architecture: str, left_out: frozenset[int]) -> list[Source]:
-        kept = (self._copies[architecture][number] for number in self._in_baseline - left_out)
-        # Each layer is in many baselines, so a wide one is first reduced to n columns.
-        return [
-            self._mean_gram([self._narrowed(a) if _is_wide(a) else a for a in layers])
-            for layers in zip(*(copy.layers.sources.values() for copy in kept), strict=True)
-        ]
+    @property
+    def _options(self) -> dict[str, Any]:
+        shared = {"memory": self.memory, "progress": self.progress}
+        return {"measure": self.measure, "match": self.layout.match} | shared
 
-    def _mean_gram(self, layers: list[Source]) -> Source:
-        name = f"the baseline of {layers[0].name}"
-        factor = mean_grams(({name: layer.read()} for layer in layers), len(layers))[name]
-        return Source(name, to_disk(factor, self.scratch), stand_in(factor.shape, factor.dtype))
+    @property
+    def _drawing(self) -> dict[str, Any]:
+        return {"key": self.key, "groups": self.layout.groups}
 
-
-def _is_wide(layer: Source) -> bool:
-    return width(layer.preview) > 2 * len(layer.preview)
+    @property
+    def _store_of_nulls(self) -> Place | None:
+        """A store of their own keeps them out of what `load_store` joins."""
+        return self.store and self.store / "chance"
 
 
-def _positions(members: dict[tuple[str, int], Trained], side: Side, place: int) -> np.ndarray:
-    """Where a null's table has each layer of a side."""
-    sizes = [len(model.capture.layers) for model in members.values()]
-    starts = dict(zip(members, np.cumsum([0, *sizes]), strict=False))
-    return np.concatenate(
-        [
-            starts.get((model.architecture, place), 0) + np.arange(len(model.capture.layers))
-            for model in side.models
-        ]
-    )
+def _mirrored(null: xarray.DataArray) -> xarray.DataArray:
+    return null.rename(x="y", y="x").transpose(*null.dims)
 
 
 def _can_shuffle(groups: np.ndarray | None) -> bool:
@@ -226,26 +191,3 @@ def _can_shuffle(groups: np.ndarray | None) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _less_directions(count: int, layer: Source, *confounders: Source) -> tuple[Source, ...]:
-    """The layer and its confounders, as `Deconfounded(directions=count)` would see them."""
-    if not count:
-        return layer, *confounders
-
-    @cache
-    def directions() -> Float[Array, "n count"]:
-        inputs = Confounders(*(one.read() for one in confounders))
-        prepared: Any = Deconfounded(CKA(), directions=count).prepare_inputs(inputs)
-        return prepared.content.directions
-
-    def read(source: Source) -> Float[np.ndarray, "n p"]:
-        features, finite = unit_centered(as_matrix(source.read()))
-        return np.where(finite, without(Factor(features), directions()).left, np.nan)  # type: ignore[union-attr]
-
-    def projected(source: Source) -> Source:
-        like = source.preview
-        preview = stand_in((len(like), width(like)), working_dtype(like))
-        return Source(source.name, partial(read, source), preview)
-
-    return tuple(map(projected, (layer, *confounders)))

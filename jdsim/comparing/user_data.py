@@ -1,14 +1,11 @@
 """The examples of a comparison, in whatever form the user has them."""
 
-import hashlib
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 import pandas
 from jaxtyping import Int
@@ -22,31 +19,30 @@ from jdsim.comparing.tables import is_table
 from jdsim.comparing.text_tables import Column
 from jdsim.core.arguments import Data, as_array, check_count
 from jdsim.linalg.devices import to_numpy
-from jdsim.sweeps.sources import digest
 
 Preprocess = Callable[[Any], Any]
 
 ROWS = 500
-BATCH_SIZE = 32
+_BATCH_SIZE = 32
+_LOADER_SETTINGS = "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"
 
 
 class UserData:
     """At most `rows` examples, cut into parts of `batch_size`. A loader keeps its own batches.
 
-    They come from all over the data. Only a loader gives its first, as it would have to decode all
-    the others to skip them.
+    They come from all over the data, and are the same from a DataLoader as from an array.
     """
 
     def __init__(
         self,
         data: Any,
         rows: int = ROWS,
-        batch_size: int = BATCH_SIZE,
+        batch_size: int | None = None,
         column: Column = None,
         seed: int = 0,
     ) -> None:
         check_count("rows", rows)
-        check_count("batch_size", batch_size)
+        check_count("batch_size", batch_size := _BATCH_SIZE if batch_size is None else batch_size)
         self.data, self.batch_size, self._seed = data, batch_size, seed
         is_path = isinstance(data, str | os.PathLike)
         self.description = str(data) if is_path else type(data).__name__
@@ -63,7 +59,7 @@ class UserData:
         elif hasattr(data, "__getitem__") and hasattr(data, "__len__") and not _is_loader(data):
             self.available = _count(data) if isinstance(data, Mapping) else len(data)
         elif isinstance(data, Iterable):
-            self._loaded, self.available = _first_batches(data, rows)
+            self._loaded, self.available = _sampled_batches(data, rows, seed)
         else:
             raise TypeError(
                 f"data is a {type(data).__name__}, but must be a path, an array, a list of "
@@ -73,8 +69,15 @@ class UserData:
 
     @property
     def numbers(self) -> Int[np.ndarray, " examples"]:
-        available = self.count if self._loaded else self.available
-        return sample_rows(available, self.count, self._seed)
+        return sample_rows(self.available, self.count, self._seed)
+
+    @property
+    def is_loader(self) -> bool:
+        return self._loaded is not None
+
+    @property
+    def has_images(self) -> bool:
+        return self.examples is not None and self.examples.kind == "images"
 
     def paired(self, data: Any, rows: int, column: Column, default_column: Column) -> "UserData":
         """The second model's own examples, which must be the same rows of their data."""
@@ -87,16 +90,12 @@ class UserData:
             other = UserData(data, rows, self.batch_size, column, self._seed)
         except ValueError as error:
             raise ValueError(f"for data_y and column_y: {error}") from None
-        sizes = [
-            one.count if self._loaded and other._loaded else one.available for one in (self, other)
-        ]
         gaps = [one.examples.gaps if one.examples else () for one in (self, other)]
         labels = [
             a.index for a in (self.data, data) if isinstance(a, pandas.DataFrame | pandas.Series)
         ]
-        if sizes[0] != sizes[1] or not np.array_equal(self.numbers, other.numbers):
-            cause = f"they give {sizes[0]} and {sizes[1]} examples"
-            cause += ", and a loader gives only its first" * bool(self._loaded or other._loaded)
+        if self.available != other.available:
+            cause = f"they give {self.available} and {other.available} examples"
         elif all(gaps) and gaps[0] != gaps[1]:
             cause = "they have empty lines in different places. Remove those rows from both"
         elif labels[1:] and labels[0].isin(labels[1]).all() and not labels[0].equals(labels[1]):
@@ -132,7 +131,7 @@ class UserData:
         self, model: Any, preprocess: Preprocess | None, pool: Any, pool_mask: Any, args: int | None
     ) -> list[Batch]:
         """The model's arguments. They are kept, so that each example is preprocessed only once."""
-        found, left = [], self.count
+        found = []
         for part in self.parts():
             item = preprocess(part) if preprocess else part
             # All that `preprocess` returns is meant for the model, while a loader may add labels.
@@ -145,8 +144,7 @@ class UserData:
                     f"preprocess turned {_count(part)} examples into {batch.rows} rows. It must "
                     "give the arguments for all of them, with the examples on the first axis."
                 )
-            found.append(batch if batch.rows <= left else batch.take(slice(left)))
-            left -= batch.rows
+            found.append(batch)
         return found
 
     def for_rows(self, confounder: Data, name: str, groups: np.ndarray | None) -> np.ndarray:
@@ -155,7 +153,7 @@ class UserData:
         rows = self.count if groups is None else len(groups)
         if array.shape[:1] == (rows,):
             return array
-        if array.shape[:1] == (self.available,) or (self._loaded and len(array) > self.count):
+        if array.shape[:1] == (self.available,):
             array = array[self.numbers]
         if array.shape[:1] != (self.count,):
             raise ValueError(
@@ -163,14 +161,6 @@ class UserData:
                 "examples in the data, in their order."
             )
         return array if groups is None else array[groups]
-
-
-def checksum(arguments: Any) -> str:
-    """Of all the arrays and plain values in a tree, such as a model's batches."""
-    leaves = jax.tree.leaves(arguments)
-    arrays = (to_numpy(as_array(a, "a batch")) if hasattr(a, "shape") else a for a in leaves)
-    parts = (digest(a) if isinstance(a, np.ndarray) else repr(a) for a in arrays)
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
 def main_array(arguments: Any) -> Any:
@@ -182,12 +172,6 @@ def main_array(arguments: Any) -> Any:
     if not isinstance(arguments, tuple | list):
         return arguments if hasattr(arguments, "shape") else np.zeros(0)
     return max(map(main_array, arguments), key=lambda a: math.prod(a.shape), default=np.zeros(0))
-
-
-def kind_of(arguments: Any) -> str:
-    """Images have four axes, and text is whole numbers."""
-    array = main_array(arguments)
-    return "images" if len(array.shape) == 4 else "text" if "int" in str(array.dtype) else "other"
 
 
 def _is_loader(data: Any) -> bool:
@@ -213,18 +197,34 @@ def _take(data: Any, rows: np.ndarray) -> Any:
     return take_rows(data, rows)
 
 
-def _first_batches(loader: Iterable, rows: int) -> tuple[list, int]:
-    """Read once and kept, so that all models see the same examples even if the loader shuffles."""
+def _sampled_batches(loader: Any, rows: int, seed: int) -> tuple[list, int]:
+    """The batches of the chosen examples, and how many there were to choose from.
+
+    They are read once and kept, so that all models see the same even if the loader shuffles.
+    """
+    available = None
+    is_indexed = getattr(loader, "batch_sampler", None) is not None
+    # A subclass may do more to each batch than its `collate_fn` does.
+    if (
+        is_indexed
+        and type(loader).__module__.startswith("torch.")
+        and not _is_loader(loader.dataset)
+    ):
+        indices = list(loader.batch_sampler)
+        order, size = [i for part in indices for i in part], max(map(len, indices), default=1)
+        if (available := len(order)) > rows:
+            chosen = [order[number] for number in sample_rows(available, rows, seed)]
+            indices = [chosen[start : start + size] for start in range(0, rows, size)]
+        kept = {name: getattr(loader, name) for name in _LOADER_SETTINGS}
+        loader = type(loader)(loader.dataset, batch_sampler=indices, **kept)
     items, count = [], 0
     for item in loader:
-        if count >= rows:
-            warnings.warn(
-                f"only the first {rows} examples of the loader are used. Raise rows, or if they "
-                "are sorted, give the loader a sample of the data.",
-                stacklevel=4,
-            )
-            break
         is_columns = isinstance(item, tuple | list) and not isinstance(item[0], str | Image.Image)
         items.append(_Columns(item) if is_columns else item)
-        count += _count(items[-1])
-    return items, count
+        if (count := count + _count(items[-1])) > rows:
+            raise ValueError(
+                f"the data has more than rows={rows} examples, and a stream of batches cannot be "
+                "sampled. Raise rows, or pass a torch DataLoader, an array or a list of examples. "
+                "If it is in a random order, cut it short with itertools.islice."
+            )
+    return items, available or count

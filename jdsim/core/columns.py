@@ -8,11 +8,12 @@ import numpy as np
 
 from jdsim.core.arguments import Checked, as_matrix, working_dtype
 from jdsim.core.data_kinds import Features
-from jdsim.core.steps import QUICK_COMPILER
 from jdsim.linalg.column_sums import ColumnSum, add
 from jdsim.linalg.normalize import Mask
 
 MAX_BLOCK_COLUMNS = 4096
+# Blocks that are filled up with zeros have this many.
+UNIFORM_COLUMNS = 512
 
 
 def sum_columns(
@@ -32,7 +33,7 @@ def sum_columns(
     # The order of columns changes no score, so any order that needs no copy will do.
     array = np.asarray(array) if pad else array
     flat = array.reshape(len(array), -1, order="A" if isinstance(array, np.ndarray) else "C")
-    total, step = None, _add_padded_block if pad else add_block
+    total = None
     for start in range(0, flat.shape[1], block_columns):
         block = kind.for_device(flat[:, start : start + block_columns], name)
         if pad:
@@ -40,7 +41,7 @@ def sum_columns(
             block = np.pad(np.asarray(block, dtype), ((0, 0), (0, block_columns - block.shape[1])))
             total = total or _empty_sum(len(block), dtype)
         # Waiting keeps blocks from queueing up in memory.
-        total = jax.block_until_ready(step(kind, total, place(block), mask))
+        total = jax.block_until_ready(add_block(kind, total, place(block), mask))
     assert total is not None
     return total
 
@@ -51,12 +52,7 @@ def _empty_sum(n: int, dtype: np.dtype) -> ColumnSum:
     return jax.device_put(ColumnSum(*zeros))  # type: ignore[arg-type]
 
 
-def _add_block(kind: Features, total: ColumnSum | None, block: Checked, mask: Mask) -> ColumnSum:
+@partial(jax.jit, static_argnums=0, donate_argnums=1)
+def add_block(kind: Features, total: ColumnSum | None, block: Checked, mask: Mask) -> ColumnSum:
     part = kind.sum_columns(as_matrix(block), mask)
     return part if total is None else add(total, part)
-
-
-_compiled = partial(jax.jit, _add_block, static_argnums=0, donate_argnums=1)
-add_block = _compiled()
-# Only sweeps pad, and they never run inside another program.
-_add_padded_block = _compiled(compiler_options=QUICK_COMPILER)

@@ -11,7 +11,7 @@ from jdsim.core.arguments import Checked, CheckedMask, Data, as_rows
 from jdsim.core.conversion import for_device
 from jdsim.core.matrices import check_gram
 from jdsim.linalg.centering import double_center
-from jdsim.linalg.column_sums import ColumnSum, sum_gram, sum_squared_distances
+from jdsim.linalg.column_sums import ColumnSum, sum_anchored_gram, sum_gram, sum_squared_distances
 from jdsim.linalg.guards import above_noise
 from jdsim.linalg.normalize import Flag, Mask, keep_pairs, keep_rows, zero_unless_finite
 from jdsim.linalg.products import dot
@@ -90,6 +90,17 @@ class LinearFeatures(CenteredFeatures):
 
     def becomes_square(self, n: int, p: int) -> bool:
         return p >= n
+
+
+@dataclass(frozen=True)
+class UCenteredFeatures(LinearFeatures):
+    """Features of which only the U-centred linear Gram matters. Its sum need not be centred."""
+
+    def take_rows(self, x: Any, rows: Indices) -> Any:
+        return Features.take_rows(self, x, rows)
+
+    def sum_columns(self, block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+        return sum_anchored_gram(block, mask)
 
 
 @dataclass(frozen=True)

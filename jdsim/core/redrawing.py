@@ -91,10 +91,10 @@ def tables(
     def of_shuffle(index: Array) -> Float[Array, "xs ys"]:
         assert isinstance(draws, Shuffles)
         order = draws.rows(index)
-        if kind and (moved := _reordered(kind, right, order)):
-            return _table(measure, left, moved)
-        side = block.xs if draws.of_x else block.ys
-        moved = prepare([whole[i]._replace(data=take_rows(whole[i].data, order)) for i in side])
+        side, prepared = (block.xs, left) if draws.of_x else (block.ys, right)
+        moved = (kind and _reordered(kind, prepared, order)) or prepare(
+            [whole[i]._replace(data=take_rows(whole[i].data, order)) for i in side]
+        )
         return _table(measure, moved, right) if draws.of_x else _table(measure, left, moved)
 
     if isinstance(draws, Halves):

@@ -15,12 +15,6 @@ from jdsim.linalg.normalize import Flag, Mask
 from jdsim.linalg.sharding import compiled
 from jdsim.linalg.stacks import BATCH_ELEMENTS, map_stack
 
-# In JAX 0.10 the older CPU code generator compiles jdsim's programs in half the time, and they run
-# as fast. Later releases have only the newer one. A program that another calls cannot choose.
-QUICK_COMPILER = (
-    {"xla_cpu_use_fusion_emitters": False} if jax.__version__.startswith("0.10.") else None
-)
-
 # `jit` for a function whose first argument, such as the measure, is static.
 step = compiled(0)
 

@@ -12,6 +12,7 @@ from jdsim.linalg.normalize import (
     Flag,
     Mask,
     center,
+    from_anchor,
     keep_rows,
     scale_for,
     spread,
@@ -48,6 +49,13 @@ def sum_gram(block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
     scale = scale_for(spread(block, mask))
     centered, finite = center(block, scale, mask)
     return ColumnSum(outer(centered), scale, finite)
+
+
+def sum_anchored_gram(block: Float[Array, "n p"], mask: Mask) -> ColumnSum:
+    """About a typical row. One outlier drags the mean away, and would round off the other rows."""
+    scale = scale_for(spread(block, mask))
+    shifted, finite = zero_unless_finite(from_anchor(block, mask) * scale)
+    return ColumnSum(outer(shifted), scale, finite)
 
 
 def sum_squared_distances(block: Float[Array, "n p"], mask: Mask) -> ColumnSum:

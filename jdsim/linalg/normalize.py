@@ -57,10 +57,10 @@ def rescale(x: Float[Array, "n p"], axis: int | None = None) -> Float[Array, "n 
 
 def spread(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, ""]:
     """Half the largest distance of an entry from its column's anchor. It is 0 for constant data."""
-    return jnp.abs(_from_anchor(jax.lax.stop_gradient(x), mask)).max()
+    return jnp.abs(from_anchor(jax.lax.stop_gradient(x), mask)).max()
 
 
-def _from_anchor(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
+def from_anchor(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:
     # Halves cannot overflow.
     return keep_rows(x / 2 - anchor_row(x, mask) / 2, mask)
 
@@ -72,7 +72,7 @@ def center(
 
     Masked rows become zero, and all rows do if it was not.
     """
-    shifted = _from_anchor(x, mask) * scale
+    shifted = from_anchor(x, mask) * scale
     mean = shifted.sum(0) / jnp.maximum(count_rows(x, mask), 1)
     finite = jnp.isfinite(mean).all()
     return keep_rows(jnp.where(finite, shifted - mean, 0), mask), finite

@@ -10,7 +10,13 @@ from jaxtyping import Array, Float
 from jdsim import equations
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags, check_positive
 from jdsim.core.costs import Cost
-from jdsim.core.data_kinds import EuclideanFeatures, Features, Grams, LinearFeatures
+from jdsim.core.data_kinds import (
+    EuclideanFeatures,
+    Features,
+    Grams,
+    LinearFeatures,
+    UCenteredFeatures,
+)
 from jdsim.core.embeddings import Matrices
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Traits
@@ -106,13 +112,11 @@ class KernelMeasure(Measure):
             weighs_rows_by_scale=self.kernel == "linear",
         )
 
-    def _dense_cost(self, n: int, arrays: int, seconds: float, is_projected: bool = False) -> Cost:
+    def _dense_cost(self, n: int, arrays: int, seconds: float) -> Cost:
         if self.kernel != "linear":
             instead = "kernel='linear' or a sample of the rows"
             return Cost(arrays * n * n, counts_pairs=self.kernel == "rbf", instead=instead)
-        cost = Cost(arrays * n * n, instead=NARROWER)
-        # Beside an outlier, U-centred factors keep digits that a dense Gram or a projection loses.
-        return cost if self.debiased and not is_projected else cost._replace(seconds=seconds)
+        return Cost(arrays * n * n, instead=NARROWER, seconds=seconds)
 
 
 def call_kernel(kernel: Callable[[Array], Array], x: Float[Array, "n p"]) -> Float[Array, "n n"]:
@@ -140,7 +144,9 @@ class CKA(KernelMeasure):
         return self._normed(k, mask, finite)
 
     def own_traits(self) -> Traits:
-        return self._kernel_traits(self._cost)
+        traits = self._kernel_traits(self._cost)
+        is_u_centered = self.debiased and self.kernel == "linear"
+        return traits._replace(reads=UCenteredFeatures()) if is_u_centered else traits
 
     def _cost(self, n: int, p: int, p0: int) -> Cost:
         route = choose(n, p, 0, method="auto", psd=False, is_linear=self.kernel == "linear")

@@ -1,5 +1,6 @@
 """Deconfounded centred kernel alignment."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast, get_args
@@ -217,7 +218,9 @@ class DCKA(KernelMeasure):
         if self.kernel == "linear" and max(p, p0) < n and (not p0 or route.is_factored):
             copies = 8 if self.psd and not self.debiased else 14
             return Cost(8 * (p + p0) ** 2, copies, is_dense=False, instead=NARROWER)
-        return self._dense_cost(n, 7, route.seconds, is_projected=self.psd)
+        # Beside an outlier, U-centred factors keep digits that a centred Gram loses.
+        keeps_digits = self.debiased and not self.psd
+        return self._dense_cost(n, 7, math.inf if keeps_digits else route.seconds)
 
     @property
     def min_rows(self) -> int:

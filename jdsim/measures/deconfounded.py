@@ -26,6 +26,7 @@ from jdsim.linalg.regression import Regression
 from jdsim.linalg.routes import Method, platform
 from jdsim.linalg.subspaces import leading_directions, without
 from jdsim.measures.cka import CKA
+from jdsim.measures.cosine import Cosine
 from jdsim.measures.dcka import DCKA, InputGrams
 from jdsim.measures.procrustes import Procrustes
 
@@ -92,6 +93,11 @@ class Deconfounded(Measure):
                 f"Deconfounded gives its measure features, but {self.measure} reads n×n matrices. "
                 "Use DCKA or DRSA with 'precomputed'."
             )
+        if isinstance(self.measure, Cosine):
+            raise ValueError(
+                "Cosine matches feature with feature, but deconfounding rotates each layer's "
+                "features. Use Deconfounded(Procrustes()), which rotates them onto each other."
+            )
         is_count = isinstance(self.directions, numbers.Integral) and self.directions is not True
         if not is_count or self.directions < 0:
             raise ValueError(f"directions is {self.directions!r}, but must be 0, 1, 2 and so on.")
@@ -143,8 +149,8 @@ class Deconfounded(Measure):
             )
 
         layer = self.measure.check_layer(layer, name, mask)
-        weighs_by_strength = (
-            self.measure == Procrustes() or self.measure.data_kind == LinearFeatures()
+        weighs_by_strength = self.measure == Procrustes() or isinstance(
+            self.measure.data_kind, LinearFeatures
         )
         if weighs_by_strength or working_dtype(layer) == np.float64:
             return layer

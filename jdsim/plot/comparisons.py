@@ -19,7 +19,7 @@ def comparison(
 ) -> list[Axes]:
     """Draw each measure of `jdsim.compare`, or of any selection of its result.
 
-    A table of layers is a heatmap, in which cells that are not above chance are pale grey. The
+    A table of layers is a heatmap, in which cells that are not above chance have a dot. The
     matched layers of two models are a line against depth, with chance as a band. Those of many
     models are a heatmap with a row for each pair, and those of checkpoints are lines by step.
     With `calibrated`, it draws the scores in which 0 is chance.
@@ -59,9 +59,8 @@ def models(result: xarray.Dataset, ax: Axes | None = None, *, measure: str | Non
     tree = _tree(table.values) if is_whole else None
     table = table.isel(x_model=tree["leaves"], y_model=tree["leaves"]) if tree else table
     title = result.get(name, table).attrs.get("title", name)
-    cells = table.to_dataset(name="score").assign_attrs(
-        title=f"{title}, calibrated, between models"
-    )
+    title += ", calibrated" * (name not in result or f"{name}_calibrated" in result)
+    cells = table.to_dataset(name="score").assign_attrs(title=f"{title}, between models")
     draw_cells(ax, cells, limits_of([table]))
     if tree:
         beside = ax.inset_axes((1.02, 0, 0.22, 1))

@@ -1,4 +1,4 @@
-"""Tables of scores as coloured cells, in which those at chance are pale grey."""
+"""Tables of scores as coloured cells, in which those at chance are marked."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,16 +7,15 @@ import matplotlib.pyplot as plt
 import numpy as np
 import xarray
 from matplotlib.axes import Axes
-from matplotlib.colors import LinearSegmentedColormap
 
 from jdsim.core.draws import draws_needed
 from jdsim.plot.cells import Nulls, Several, cells_of, each_of, limits_of
 from jdsim.plot.labels import TEXT, both_models, label_cells, model_of, set_title, without_prefix
-from jdsim.stats.verdicts import dims_of
+from jdsim.stats.judging import dims_of
 
 _MAX_ANNOTATED = 8
 _MAX_NAMED_PAIRS = 66
-_GREYS = LinearSegmentedColormap.from_list("chance", ["0.97", "0.8"])
+_AT_CHANCE = "not above chance"
 
 
 def heatmap(
@@ -36,7 +35,7 @@ def heatmap(
 
     `limits` are the ends of the colour scale: by default 0, or the lowest score if less, and 1.
 
-    Cells that are not above chance are pale grey. For plain scores, chance comes from `null`, which
+    Cells that are not above chance have a dot. For plain scores, chance comes from `null`, which
     holds the scores of random networks, and is judged at `level` as by `null_test`.
     """
     cells = cells_of(scores, null, level)
@@ -97,16 +96,18 @@ def draw_cells(ax: Axes, cells: xarray.Dataset, limits: tuple[float, float]) -> 
     low, high = limits
     style: dict[str, Any] = {"aspect": "auto", "interpolation": "nearest"}
     ax.imshow(matrix, "viridis", vmin=low, vmax=high, **style)
+    size, has_numbers = min(30, 3000 / max(matrix.shape) ** 2), max(matrix.shape) <= _MAX_ANNOTATED
     if is_chance.any():
-        ax.imshow(np.ma.array(matrix, mask=~is_chance), _GREYS, vmin=low, vmax=high, **style)
+        rows, columns = np.nonzero(is_chance)
+        # Under the cell's number, if it has one.
+        dots = columns, rows + 0.3 * has_numbers, size / 2
+        ax.scatter(*dots, "white", edgecolors="0.2", linewidths=size / 60, label=_AT_CHANCE)
     if np.isnan(matrix).any():
-        size = min(30, 3000 / max(matrix.shape) ** 2)
         rows, columns = np.nonzero(np.isnan(matrix))
         ax.scatter(columns, rows, size, "0.6", marker="x", linewidths=0.8)
-    if max(matrix.shape) <= _MAX_ANNOTATED:
+    if has_numbers:
         for (i, j), value in np.ma.ndenumerate(np.ma.masked_invalid(matrix)):
-            on_colour = "white" if value < low + 0.6 * (high - low) else "black"
-            colour = "0.45" if is_chance[i, j] else on_colour
+            colour = "white" if value < low + 0.6 * (high - low) else "black"
             ax.text(
                 j, i, f"{value:.2f}", ha="center", va="center", color=colour, fontsize="x-small"
             )
@@ -121,9 +122,9 @@ def draw_cells(ax: Axes, cells: xarray.Dataset, limits: tuple[float, float]) -> 
 
 
 def add_colorbar(axes: Sequence[Axes]) -> None:
-    has_grey = any(len(ax.images) > 1 for ax in axes)
+    has_dots = any(one.get_label() == _AT_CHANCE for ax in axes for one in ax.collections)
     bar = axes[-1].figure.colorbar(axes[-1].images[0], ax=list(axes), shrink=0.7)
-    bar.set_label("grey cells are not above chance" * has_grey, fontsize="small")
+    bar.set_label(f"cells with a dot are {_AT_CHANCE}" * has_dots, fontsize="small")
 
 
 def _rows_named(ax: Axes) -> list[str]:

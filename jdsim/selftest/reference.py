@@ -187,6 +187,11 @@ def centered(x: Values) -> Values:
     return rows(x) - rows(x).mean(0)
 
 
+def cosine(x: Values, y: Values) -> float:
+    x, y = (np.asarray(a, np.float64).reshape(len(a), -1) for a in (x, y))
+    return float(np.mean(np.sum(x * y, 1) / np.linalg.norm(x, axis=1) / np.linalg.norm(y, axis=1)))
+
+
 def procrustes(x: Values, y: Values) -> float:
     x, y = centered(x), centered(y)
     return float(np.linalg.norm(x.T @ y, "nuc") / np.linalg.norm(x) / np.linalg.norm(y))

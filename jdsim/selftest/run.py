@@ -20,6 +20,7 @@ from jdsim.linalg.inner_table import Order, cheaper_order, multiply_adds
 from jdsim.linalg.products import PRECISION, matmul
 from jdsim.measures.cca import CCA
 from jdsim.measures.cka import CKA
+from jdsim.measures.cosine import Cosine
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.distance_correlation import DistanceCorrelation
@@ -58,6 +59,7 @@ def _cases() -> Iterator[tuple[Measure, Size]]:
     plain = [Procrustes(), CCA(), CCA(variance=0.9), CCA(weighted=True), MutualKNN(), CKNNA()]
     plain += [DistanceCorrelation(), Predictivity(), CKA(), CKA(debiased=True), CKA(kernel="rbf")]
     others: list[Measure] = [
+        Cosine(),
         DCKA(psd=False),
         DCKA(kernel="rbf"),
         RSA(),

@@ -14,7 +14,7 @@ from jdsim.core.draws import as_key, check_permutations
 from jdsim.core.measure import Measure
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.beyond import valid_test
-from jdsim.stats.judging import judge
+from jdsim.stats.judging import best_chance, judge
 from jdsim.stats.permutations import labelled, resampling
 from jdsim.sweeps.grid import Match, warn_undefined
 from jdsim.sweeps.place import Where
@@ -67,7 +67,7 @@ def calibrate(
     Returns:
         `score`, `threshold` (τ), `above_chance`, `calibrated` and `pvalue` for each cell, and an
         `adjusted_pvalue` that bounds the chance of a false positive in any cell. The numbers are
-        NaN where the score is.
+        NaN where the score is. `chance_best` is what the best score in each row must beat.
         `summary`, `summary_calibrated` and `summary_pvalue` are for the table.
 
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 40, 100))
@@ -92,7 +92,8 @@ def calibrate(
     scores, highest = labelled(resampler, tables), measure.score_range[1]
     score, null = scores.isel(draw=0), scores.isel(draw=slice(1, None))
     other_test = None if beyond is None else resampler.request.grid.arrange(np.asarray(beyond))
-    cells = judge(score, null, level=level, highest=highest, other_test=other_test)
+    options: Any = {"level": level, "highest": highest, "other_test": other_test}
+    cells = judge(score, null, **options).assign(best_chance(score, null, **options))
 
     # A cell that cannot be judged is left out of every table alike.
     judged = scores.where(cells["calibrated"].notnull()).transpose("draw", ...).values

@@ -10,10 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jdsim.core import steps
-from jdsim.core.arguments import Checked, Data, as_matrix, check_fits, width
+from jdsim.core.arguments import Data, check_fits
 from jdsim.core.checks import Operand, check_measure
-from jdsim.core.columns import sum_columns
-from jdsim.core.data_kinds import LinearFeatures
 from jdsim.core.measure import Measure
 from jdsim.equations import residual, slope
 from jdsim.linalg.centering import double_center, u_center, u_centered_rows
@@ -22,7 +20,7 @@ from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.distances import unfold_triangle
 from jdsim.linalg.forms import Dense, Factor, Form, densify, inner, squared_norm, trace
 from jdsim.linalg.guards import above_noise, divide_or_zero
-from jdsim.linalg.normalize import rescale, unit_centered
+from jdsim.linalg.normalize import rescale
 from jdsim.linalg.products import dot, matmul, outer
 from jdsim.linalg.regression import Regression, regressor, subtract_mean
 from jdsim.linalg.sharding import compiled
@@ -230,20 +228,6 @@ def _durbin_watson(rest: Float[Array, "m n"], rows: Int[np.ndarray, " m"]) -> Fl
     return steps / dot(upper, upper)
 
 
-def top_share(layer: Checked, name: str) -> float:
-    """That field of a diagnosis, for a layer by itself."""
-    kind = LinearFeatures()
-    if width(layer) < len(layer):
-        return float(_top_share_of_features(kind.for_device(layer, name)))
-    return float(_top_share(Dense(sum_columns(kind, layer, name).matrix)))
-
-
-@jax.jit
-def _top_share_of_features(x: Checked) -> Float[Array, ""]:
-    return _top_share(Factor(unit_centered(as_matrix(x))[0]))
-
-
-@jax.jit
 def _top_share(k: Form) -> Float[Array, ""]:
     """Of a factor with centred columns, or of a matrix of which one triangle will do."""
     matrix = outer(k.left.T) if isinstance(k, Factor) else double_center(k.matrix + k.matrix.T)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +20,14 @@ Draws = Float[np.ndarray, "*cells draws"]
 
 # Scores that tie in exact arithmetic differ by up to this many roundings.
 _TIE_ROUNDINGS = 16
+# Float32 scores are right to about this, so no null is narrower.
+_MIN_SPREAD = 1e-5
 
 
 def judge(
     scores: xarray.DataArray,
     *nulls: xarray.DataArray,
+    few: Sequence[xarray.DataArray] = (),
     level: float = 0.95,
     highest: float = 1.0,
     other_test: Scores | None = None,
@@ -33,6 +37,8 @@ def judge(
     Args:
         scores: Over any dims.
         nulls: Over `draw` and the dims of `scores`, matched by position. Draws of NaN are left out.
+        few: Further nulls, with too few draws to rank. A score must beat their `prediction_bound`,
+            and then has no p-values.
         level: One less the rate of false positives in a cell.
         highest: The highest score that the measure can give.
         other_test: The p-values of a test without draws. A score that fails it is its own `chance`.
@@ -59,7 +65,11 @@ def judge(
         }
         return xarray.Dataset({name: (ordered.dims, a) for name, a in found.items()})
 
-    each: list[Any] = list(map(against, nulls))
+    def against_few(null: xarray.DataArray) -> xarray.Dataset:
+        bound = prediction_bound(null, level).clip(max=highest).astype(scores.dtype)
+        return xarray.Dataset({"chance": bound.variable})
+
+    each: list[Any] = [*map(against, nulls), *map(against_few, few)]
     result = reduce(np.maximum, each)
     result = result.transpose(*scores.dims).assign_coords(scores.coords)
     score, chance = scores.values, result["chance"].values
@@ -74,6 +84,50 @@ def judge(
         above_chance=(scores.dims, score > chance),
         calibrated=(scores.dims, calibrated_score(score, chance, highest)),
     )
+
+
+def best_chance(
+    scores: xarray.DataArray,
+    *nulls: xarray.DataArray,
+    few: Sequence[xarray.DataArray] = (),
+    other_test: Scores | None = None,
+    **options: float,
+) -> dict[str, xarray.DataArray]:
+    """What the best score in each row must beat, as `chance_best`, if the rows have a choice.
+
+    The best of many cells is higher than one cell, so it is judged by the best of each draw's row.
+    The arguments are those of `judge`.
+    """
+    if not (across := dims_of(scores, "y")):
+        return {}
+
+    def best(cells: xarray.DataArray) -> xarray.DataArray:
+        return cells.reduce(np.fmax.reduce, across)
+
+    if other_test is not None:
+        other_test = (-best(scores.copy(data=-other_test)) * scores.count(across)).values
+    judged = judge(
+        best(scores), *map(best, nulls), few=list(map(best, few)), other_test=other_test, **options
+    )
+    return {"chance_best": judged["chance"].assign_attrs(highest=options["highest"])}
+
+
+def prediction_bound(null: xarray.DataArray, share: float) -> xarray.DataArray:
+    """The value that one more draw stays under with that probability, by Student's distribution.
+
+    That allows for how little a few draws tell of their own spread. A cell needs two draws.
+    """
+    from scipy.special import stdtrit
+
+    count = null.count("draw")
+    null, count = null.where(count > 1, 0), count.where(count > 1)
+    spread = np.maximum(null.std("draw", ddof=1), _MIN_SPREAD) * np.sqrt(1 + 1 / count)
+    return null.mean("draw") + spread * stdtrit(count - 1, share)
+
+
+def dims_of(cells: xarray.DataArray | xarray.Dataset, side: str) -> list[Hashable]:
+    """The dims over the models and the layers of `x`, or of `y`."""
+    return [dim for dim in cells.dims if str(dim).split("_")[0] == side]
 
 
 def with_ties(score: Float[Any, "*cells"], draws: Float[Any, "*cells draws"]) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -118,6 +118,8 @@ def shuffled(
     inputs: Data,
     inputs_y: Data,
     measure: Measure,
+    match: Match,
+    of_x: bool,
     key: PRNGKeyArray,
     permutations: int,
     groups: Data,
@@ -128,8 +130,9 @@ def shuffled(
     """The null of `calibrate`: the table of `sweep` under each shuffle, along a last dim `draw`."""
     check_draws("permutations", permutations, 1, "for a null")
     sides = xs, ys, inputs, inputs_y
-    with resampling(sides, measure, groups, memory, store) as resampler:
-        tables = resampler.table(resampler.shuffles(key, permutations), None, store, progress)
+    with resampling(sides, measure, groups, memory, store, match) as resampler:
+        shuffles = replace(resampler.shuffles(key, permutations), of_x=of_x)
+        tables = resampler.table(shuffles, None, store, progress)
     return labelled(resampler, tables[1:])
 
 

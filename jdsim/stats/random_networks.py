@@ -13,7 +13,7 @@ from jaxtyping import PRNGKeyArray
 from tqdm.auto import trange
 
 from jdsim.capturing.batches import is_stream
-from jdsim.capturing.capture import capture
+from jdsim.capturing.capture import OPTIONS, capture
 from jdsim.capturing.copy_layers import Copies, Randomize
 from jdsim.capturing.libraries import is_a
 from jdsim.capturing.random_copies import untrained
@@ -32,17 +32,6 @@ Layers = dict[str, Any]
 
 # Larger chunks of networks gain nothing, and fall out of the caches.
 _MAX_CHUNK_BYTES = 2**26
-_CAPTURE_OPTIONS = {
-    "layers",
-    "pool",
-    "pool_mask",
-    "grid",
-    "axes",
-    "standardize",
-    "model_kwargs",
-    "batch_size",
-    "batch_args",
-}
 
 
 def random_network_scores(
@@ -99,12 +88,12 @@ def random_network_scores(
     >>> dict(null.sizes)
     {'pair': 19, 'layer': 2}
     """
-    from jdsim.stats.chance import Network, untrained_null
+    from jdsim.stats.chance import Network, null_tables
 
     key = as_key(key)
     check_measure(measure)
     check_count("pairs", pairs)
-    if unknown := {*options, *(options_y or {})} - _CAPTURE_OPTIONS:
+    if unknown := {*options, *(options_y or {})} - (OPTIONS.keys() - {"return_output"}):
         raise TypeError(f"random_network_scores has no option {min(unknown)!r}.")
     if model_y is None and (args_y is not None or options_y is not None):
         raise ValueError("args_y and options_y are for a second model. Pass model_y too.")
@@ -116,12 +105,12 @@ def random_network_scores(
     confounder = _confounder(measure, inputs)
     confounder_y = confounder if inputs_y is None else _confounder(measure, inputs_y)
     budget = parse_memory(memory, [current_device()])
-    copies = Copies(model, args, randomize, options | {"progress": False})
+    copies = Copies.of(model, args, randomize, options | {"progress": False})
     if model_y is None:
         xs = ys = _captures(copies, key, range(2 * pairs), budget)
     else:
         own = options | dict(options_y or {}) | {"progress": False}
-        copies_y = Copies(model_y, args if args_y is None else args_y, randomize, own)
+        copies_y = Copies.of(model_y, args if args_y is None else args_y, randomize, own)
         xs = _captures(copies, key, range(0, 2 * pairs, 2), budget)
         ys = _captures(copies_y, key, range(1, 2 * pairs, 2), budget)
 
@@ -131,8 +120,8 @@ def random_network_scores(
 
     bar = trange(pairs, desc="random pairs", disable=None if progress else True, leave=False)
     match = "layer" if model_y is None else None
-    null = untrained_null((pair() for _ in bar), measure=measure, match=match, memory=budget)
-    return null.rename(draw="pair")
+    scoring = {"measure": measure, "match": match, "memory": budget, "progress": False}
+    return null_tables((pair() for _ in bar), **scoring).rename(draw="pair")
 
 
 def _confounder(measure: Measure, inputs: Data) -> Callable[[Layers], Data]:
@@ -155,8 +144,8 @@ def _confounder(measure: Measure, inputs: Data) -> Callable[[Layers], Data]:
 def _captures(copies: Copies, key: PRNGKeyArray, numbers: range, budget: float) -> Iterator[Layers]:
     """The layers of each numbered random network in turn."""
     chunk = 1
-    if is_a(copies.model, "flax.nnx") and not is_stream(copies.args):
-        chunk = _fit_to_budget(copies, budget)
+    if is_a(copies.model, "flax.nnx") and not is_stream(copies.run.args):
+        copies, chunk = _fit_to_budget(copies, budget)
     chunk = min(chunk, len(numbers))
 
     def run(number: Any) -> Layers:
@@ -171,11 +160,11 @@ def _captures(copies: Copies, key: PRNGKeyArray, numbers: range, budget: float) 
         yield from (jax.tree.map(itemgetter(i), stack) for i in range(chunk))
 
 
-def _fit_to_budget(copies: Copies, budget: float) -> int:
-    """How many NNX networks may run at once. One that must not see all rows runs in batches."""
-    keywords = copies.options.get("model_kwargs")
+def _fit_to_budget(copies: Copies, budget: float) -> tuple[Copies, int]:
+    """The copies, in batches if one cannot see all rows, and how many may run at once."""
+    keywords = copies.run.options.get("model_kwargs")
     everything = jax.eval_shape(
-        lambda: capture(copies.model, *copies.args, model_kwargs=keywords, progress=False)
+        lambda: capture(copies.model, *copies.run.args, model_kwargs=keywords, progress=False)
     )
     # The outputs of all modules bound what a pass holds at once.
     weights, outputs = _bytes(copies.model), _bytes(everything)
@@ -186,9 +175,9 @@ def _fit_to_budget(copies: Copies, budget: float) -> int:
             f"one random network would need about {describe_bytes(weights + outputs / rows)} for "
             f"a single row, but memory is {describe_bytes(budget)}. Raise memory."
         )
-    if fitting < rows and copies.options.get("batch_size") is None:
-        copies.run_in_batches(fitting)
-    return int(min(budget, _MAX_CHUNK_BYTES) // (weights + outputs))
+    if fitting < rows and copies.run.options.get("batch_size") is None:
+        copies = copies._replace(run=copies.run.changed(batch_size=fitting))
+    return copies, int(min(budget, _MAX_CHUNK_BYTES) // (weights + outputs))
 
 
 def _bytes(tree: Any) -> int:

@@ -1,23 +1,48 @@
-"""Read one measure's scores and their chance from a result, and sum them up."""
+"""The variables of a result with several measures: write them, read them, and sum them up."""
 
 import json
-from collections.abc import Hashable
+from collections.abc import Mapping
 
+import numpy as np
 import pandas
 import xarray
 
 from jdsim.core.arguments import check_choice
+from jdsim.core.measure import Measure
+from jdsim.core.options import title
+from jdsim.stats.intervals import sweep_intervals
+from jdsim.stats.judging import calibrated_score, dims_of
 
-# The variables of `compare`, by what follows a measure's name in theirs.
-_SUFFIXES = {
-    "score": "",
-    "chance": "_chance_high",
-    "chance_low": "_chance_low",
-    "above_chance": "_above_chance",
-    "calibrated": "_calibrated",
-    "low": "_low",
-    "high": "_high",
-}
+_PARTS = "chance", "chance_low", "chance_best", "above_chance", "calibrated", "low", "high"
+
+
+def _variable(measure: str, part: str) -> str:
+    suffix = {"score": "", "chance": "_chance_high"}.get(part, f"_{part}")
+    return measure + suffix
+
+
+def assembled(
+    measures: Mapping[str, Measure],
+    found: Mapping[str, Mapping[str, xarray.DataArray]],
+    removed: str,
+    level: float,
+) -> xarray.Dataset:
+    """Each measure's `score` and what `judge` gave, as variables such as `DCKA_calibrated`.
+
+    A `score` with resamples gives intervals too. `removed` words the confounder, for the titles.
+    """
+    variables: dict[str, xarray.DataArray] = {}
+    for name, measure in measures.items():
+        parts = dict(found[name])
+        if "resample" in (score := parts["score"]).dims:
+            ends = sweep_intervals(score, level=level).clip(*measure.score_range)
+            parts |= {end: ends[end].astype(score.dtype) for end in ("low", "high")}
+            score = score.isel(resample=0, drop=True)
+        parts["score"] = score.assign_attrs(title=title(measure, removed))
+        variables |= {_variable(name, part): values for part, values in parts.items()}
+    described = json.dumps({name: repr(measure) for name, measure in measures.items()})
+    result = xarray.Dataset(variables, attrs={"level": level, "measures": described})
+    return result.drop_vars("effective_groups", errors="ignore")
 
 
 def summary(result: xarray.Dataset, measure: str | None = None) -> pandas.DataFrame:
@@ -29,8 +54,9 @@ def summary(result: xarray.Dataset, measure: str | None = None) -> pandas.DataFr
 
     Returns:
         One row for each layer of `x`, in order. `match` is the layer with the highest `score`, and
-        of many models one in another model. `chance` is what that score had to beat, and
-        `calibrated` is 0 unless it did. `attrs["title"]` names the measure's exact variant.
+        of many models one in another model. `chance` is what that score had to beat as the best in
+        its whole row, and `calibrated` is 0 unless it did. Both are left out if the result has no
+        chance. `attrs["title"]` names the measure's exact variant.
 
     >>> x, noise = np.random.default_rng(0).normal(size=(2, 40, 100))
     >>> ys = {"unrelated": noise, "related": x + noise / 2}
@@ -41,11 +67,13 @@ def summary(result: xarray.Dataset, measure: str | None = None) -> pandas.DataFr
     x  related    0.9     0.7         0.8
     """
     found = verdict(result, measure)
-    if missing := [name for name in ("chance", "calibrated") if name not in found]:
-        raise ValueError(
-            f"result has no {missing[0]}. Pass all that compare or calibrate returned, or a "
-            "selection by .sel."
+    if "chance_best" in found:
+        chance, highest = (
+            np.maximum(found["chance"], found["chance_best"]),
+            found.chance_best.highest,
         )
+        calibrated = xarray.apply_ufunc(calibrated_score, found["score"], chance, highest)
+        found = found.assign(chance=chance, calibrated=calibrated)
     for dim in ("x", "x_layer", "layer"):
         if dim in found.coords and dim not in found.dims and found[dim].ndim == 0:
             found = found.expand_dims(dim)
@@ -66,7 +94,7 @@ def summary(result: xarray.Dataset, measure: str | None = None) -> pandas.DataFr
     best = (
         cells["score"].fillna(-float("inf")).groupby([cells[d] for d in down], sort=False).idxmax()
     )
-    table = cells.loc[best].set_index(down)[["match", "score", "chance", "calibrated"]]
+    table = cells.loc[best].set_index(down).filter(["match", "score", "chance", "calibrated"])
     table.attrs["title"] = found.attrs["title"]
     return table
 
@@ -91,11 +119,11 @@ def verdict(result: xarray.Dataset, measure: str | None = None) -> xarray.Datase
     names = measures_of(result)
     check_choice("measure", name := measure or names[0], names)
     if "calibrated" in result:
-        names_of = {"threshold": "chance"} | {key: key for key in _SUFFIXES}
-        title = result.attrs.get("title", name)
+        names_of = {"threshold": "chance"} | {part: part for part in ("score", *_PARTS)}
+        words = result.attrs.get("title", name)
     else:
-        names_of = {name + suffix: key for key, suffix in _SUFFIXES.items()}
-        title = result[name].attrs.get("title", name)
+        names_of = {_variable(name, part): part for part in ("score", *_PARTS)}
+        words = result[name].attrs.get("title", name)
     found = xarray.Dataset({new: result[old] for old, new in names_of.items() if old in result})
     for side in "xy":
         # Without `match`, the layers of many models lie along one dim, which `x_model` is not.
@@ -106,9 +134,4 @@ def verdict(result: xarray.Dataset, measure: str | None = None) -> xarray.Datase
         ):
             chosen = found[f"model_of_{side}"].isin(result[f"{side}_model"].values)
             found = found.isel({side: chosen.values})
-    return found.assign_attrs(result.attrs, title=title)
-
-
-def dims_of(cells: xarray.DataArray | xarray.Dataset, side: str) -> list[Hashable]:
-    """The dims over the models and the layers of `x`, or of `y`."""
-    return [dim for dim in cells.dims if str(dim).split("_")[0] == side]
+    return found.assign_attrs(result.attrs, title=words)

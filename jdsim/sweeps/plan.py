@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from jdsim.core.arguments import check_indexable, describe_bytes
-from jdsim.core.columns import MAX_BLOCK_COLUMNS
+from jdsim.core.columns import MAX_BLOCK_COLUMNS, UNIFORM_COLUMNS
 from jdsim.core.costs import Cost, Sizes
 from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
@@ -28,7 +28,6 @@ _MAX_COSINE_EDGE = 128
 _MAX_OTHER_EDGE = 32
 # A block of columns takes at most this share of the budget, since it is copied a few times.
 _BLOCK_SHARE = 1 / 32
-_UNIFORM_COLUMNS = 512
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Plan:
 
     def block_columns(self, n: int) -> int:
         fitting = int(_BLOCK_SHARE * self.memory / (4 * n))
-        return max(1, min(_UNIFORM_COLUMNS if self.is_uniform else MAX_BLOCK_COLUMNS, fitting))
+        return max(1, min(UNIFORM_COLUMNS if self.is_uniform else MAX_BLOCK_COLUMNS, fitting))
 
     def reads_in_blocks(self, n: int, p: int) -> bool:
         """Whether an array comes to the device as its n×n matrix, summed over column blocks."""

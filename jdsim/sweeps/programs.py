@@ -18,12 +18,11 @@ from jdsim.sweeps.hosts import AXIS
 # A loaded array, and its inputs unless those are shared with other entries.
 Item = tuple[Any, Any]
 
-_program = partial(jax.jit, compiler_options=steps.QUICK_COMPILER)
 # The measure and the mesh are static.
-_mesh_program = partial(_program, static_argnums=(0, 1))
+_mesh_program = partial(jax.jit, static_argnums=(0, 1))
 _shard_map = partial(jax.shard_map, check_vma=False)
 
-concatenate, part = map(_program, (engine.concatenate, engine.part))
+concatenate, part = jax.jit(engine.concatenate), jax.jit(engine.part)
 
 
 @_mesh_program

@@ -52,7 +52,6 @@ _PROGRESS_STEPS = 10
 _BYTES_TO_JUDGE = 48
 
 _tables = steps.step(redrawing.tables)
-_quick_tables = jax.jit(redrawing.tables, static_argnums=0, compiler_options=steps.QUICK_COMPILER)
 
 
 class Resampler:
@@ -277,7 +276,7 @@ class Resampler:
 
         def work() -> Any:
             started = [
-                _quick_tables(block, *jax.device_put((*data, draws, share), device))
+                _tables(block, *jax.device_put((*data, draws, share), device))
                 for device, share in zip(hosts.local, shares, strict=True)
             ]
             found = np.concatenate(started)
