@@ -1,6 +1,6 @@
-"""`jdsim.compare` as a whole process, beside one that only runs the models. And its passes.
+"""`jdsim.compare` as a whole process, beside one that only runs the models.
 
-As a script it makes one call, and prints how many examples ran: `compare_cases.py DATA ROWS MODEL...`
+As a script it prints how many examples one call ran: `compare_cases.py DATA ROWS MODEL...`
 """
 
 import json

@@ -55,7 +55,7 @@ Grid = Annotated[
 ImageSize = Annotated[int | None, _flag(_MODELS, "The images' side, in place of a model's own.")]
 Axes = Annotated[str | None, _flag(_MODELS, "The layers' axes, as BCHW, if they cannot be told.")]
 Standardize = Annotated[bool | None, _flag(_MODELS, "Standardise features: by default for text.")]
-BatchSize = Annotated[int | None, _flag(_MODELS, "Examples in memory at a time: 32.")]
+BatchSize = Annotated[int | None, _flag(_MODELS, "Examples in memory at a time: up to 32.")]
 Device = Annotated[str | None, _flag(_MODELS, "Where torch runs: by default a GPU, if any.")]
 Progress = Annotated[bool, Option(help="Show progress on a terminal.")]
 Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds all that is random.")]

@@ -228,12 +228,14 @@ class Call(SimpleNamespace):
             **models,
             **{name: getattr(self, name) for name in ("pool", "confounder", "seed", "precision")},
             **{name: json.dumps(getattr(self, name)) for name in ("grid", "axes")},
-            **{k: int(getattr(self, k) or 0) for k in ("same_architecture", "null", "resamples")},
+            **{
+                k: int(getattr(self, k) or 0)
+                for k in ("same_architecture", "null", "resamples", "batch_size")
+            },
             "data": examples.description,
             "data_y": examples_y.description,
             "n": examples.count,
             "available": examples.available,
-            "batch_size": examples.batch_size,
             "standardize": min(own["standardize"] for own in each),
             "further_confounders": len(members_of(self.inputs)),
             "networks": self.copies,

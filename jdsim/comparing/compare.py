@@ -121,7 +121,8 @@ def compare(
         resamples: Add each score's interval, from this many halves of the examples.
         level: That of chance and of the intervals.
         seed: Draws the rows, the untrained copies, the shuffles and the halves.
-        batch_size: How many examples a model runs at a time: 32. A loader keeps its own batches.
+        batch_size: How many examples a model runs at a time: 32, or 8 for an image model by name
+            on a CPU. A loader keeps its own batches.
         device: Where torch runs the models. By default an object stays where it is, and a model by
             name goes to an accelerator if there is one.
         memory, precision, progress: As for `sweep`.

@@ -23,7 +23,7 @@ from jdsim.linalg.devices import to_numpy
 Preprocess = Callable[[Any], Any]
 
 ROWS = 500
-_BATCH_SIZE = 32
+BATCH_SIZE = 32
 _LOADER_SETTINGS = "collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"
 
 
@@ -42,7 +42,8 @@ class UserData:
         seed: int = 0,
     ) -> None:
         check_count("rows", rows)
-        check_count("batch_size", batch_size := _BATCH_SIZE if batch_size is None else batch_size)
+        if batch_size is not None:
+            check_count("batch_size", batch_size)
         self.data, self.batch_size, self._seed = data, batch_size, seed
         is_path = isinstance(data, str | os.PathLike)
         self.description = str(data) if is_path else type(data).__name__
@@ -118,8 +119,9 @@ class UserData:
         if self._loaded:
             yield from self._loaded
             return
-        for start in range(0, self.count, self.batch_size):
-            part = range(self.count)[start : start + self.batch_size]
+        size = self.batch_size or BATCH_SIZE
+        for start in range(0, self.count, size):
+            part = range(self.count)[start : start + size]
             if self.is_arguments:
                 yield _take(self.data, self.numbers[part])
             elif self.examples:
