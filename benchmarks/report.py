@@ -4,7 +4,7 @@ import numpy as np
 from timing import Timing, isolated, time_peer
 
 # simtorch and pytorch-cka sum n² float32 terms, which costs them the fourth digit.
-AGREEMENT = {"NumPy": 1e-5, "SciPy": 1e-4, "simtorch": 1e-3, "pytorch-cka": 1e-3}
+AGREEMENT = {"NumPy": 1e-5, "SciPy": 1e-4, "PyTorch": 1e-3, "simtorch": 1e-3, "pytorch-cka": 1e-3}
 
 
 def cache(load):

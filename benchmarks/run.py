@@ -5,6 +5,7 @@ import importlib.metadata
 import os
 import platform
 
+import batched_cases
 import compare_cases
 import measure_cases
 import pair_cases
@@ -20,6 +21,7 @@ from timing import isolated
 CASES = (
     process_cases.CASES
     | pair_cases.CASES
+    | batched_cases.CASES
     | measure_cases.CASES
     | sweep_cases.CASES
     | table_cases.CASES

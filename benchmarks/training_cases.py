@@ -1,17 +1,16 @@
 """What one regularised layer adds to a training step, in Flax and in PyTorch."""
 
 import itertools
-import os
 import time
 from functools import partial
-from unittest import mock
 
 import activations
 import numpy as np
+from batched_cases import by_hand, one_pair
 from timing import Timing, isolated, peak_resident_bytes, resident_bytes
 
 BATCH = 128
-ROUNDS = 9
+ROUNDS = 25
 
 
 def time_steps(source, layer):
@@ -57,75 +56,42 @@ def time_steps(source, layer):
 
 
 def training(report):
-    # By default OpenBLAS's threads spin on after each call, which takes cores from the network.
-    settings = {"": {}, ", no spinning": {"OPENBLAS_THREAD_TIMEOUT": "4"}}
-    for layer, name in itertools.product(("block1", "block6"), settings):
-        work = f"ResNet-18 step, {layer}{name}"
-        with mock.patch.dict(os.environ, settings[name]):
-            plain, regularised = isolated(time_steps, report.images, layer)
+    for layer in ("block1", "block6"):
+        work = f"ResNet-18 step, {layer}"
+        plain, regularised = isolated(time_steps, report.images, layer)
         report.show(work, "plain", plain)
         report.show(work, "regularised", regularised)
-        report.judge(work, 100 * (regularised.seconds / plain.seconds - 1), "% more", at_most=15)
+        report.judge(work, 100 * (regularised.seconds / plain.seconds - 1), "% more", at_most=5)
 
 
-def eigh_loss(x, y, inputs):
-    """The paper's loss in PyTorch alone."""
-    import torch
-
-    def gram(a):
-        a = a - a.mean(0)
-        return a @ a.T
-
-    def positive(k):
-        values, vectors = torch.linalg.eigh(k - (k * k0).sum() / (k0 * k0).sum() * k0)
-        return vectors * values.clamp(min=0) @ vectors.T
-
-    k0 = gram(inputs)
-    a, b = positive(gram(x)), positive(gram(y))
-    return 1 - (a * b).sum() / (a.norm() * b.norm())
-
-
-def time_torch_steps():
-    """A step of a small MLP without a loss on its hidden layer, and with each of the two."""
+def time_torch_losses(source, size):
+    """The loss and its backward pass, in jdsim and by hand."""
     import torch
 
     import jdsim.torch
 
-    torch.manual_seed(0)
-    body = torch.nn.Sequential(torch.nn.Linear(768, 512), torch.nn.ReLU())
-    head, inputs = torch.nn.Linear(512, 10), torch.randn(BATCH, 768)
-    teacher, labels = torch.tanh(inputs @ torch.randn(768, 768) / 28), torch.arange(BATCH) % 10
-    paper = partial(jdsim.torch.dcka_loss, debiased=False)
-    losses = {"plain": lambda *_: 0, "jdsim": paper, "eigh": eigh_loss}
+    x, y, inputs = map(torch.from_numpy, one_pair(source, *size))
+    losses = {
+        "jdsim": partial(jdsim.torch.dcka_loss, debiased=False),
+        "eigh": lambda *arrays: 1 - by_hand("DCKA", *arrays).sum(),
+    }
     times, values = {by: [] for by in losses}, {}
     # In runs, so that each meets the threads that its own last step left spinning.
-    for _, by, step in itertools.product(range(ROUNDS), losses, range(40)):
+    for _, by, step in itertools.product(range(5), losses, range(30)):
         start = time.perf_counter()
-        hidden = body(inputs)
-        value = torch.nn.functional.cross_entropy(head(hidden), labels)
-        values[by] = value = value + losses[by](hidden, teacher, inputs)
-        value.backward()
-        times[by] += [time.perf_counter() - start] * (step >= 20)
-
-    # One-hot rows of equally frequent classes have a Gram whose eigenvalues repeat.
-    x, groups = (torch.eye(count)[torch.arange(BATCH) % count] for count in (16, BATCH))
-    x.requires_grad_()
-    finite = {
-        by: bool(torch.autograd.grad(losses[by](x, teacher, groups), x)[0].isfinite().all())
-        for by in ("jdsim", "eigh")
-    }
-    return {by: Timing(values[by].detach().numpy(), times[by], 0) for by in losses}, finite
+        values[by] = losses[by](x.requires_grad_(), y, inputs)
+        values[by].backward()
+        times[by] += [time.perf_counter() - start] * (step >= 15)
+    return {by: Timing(values[by].detach().numpy(), times[by], 0) for by in losses}
 
 
 def torch_training(report):
-    work = f"PyTorch step at batch {BATCH}, 512 / 768 / 768"
-    timings, finite = isolated(time_torch_steps)
-    plain, own, peer = (report.show(work, by, timing) for by, timing in timings.items())
-    if not (gap := abs(own.score - peer.score)) <= 1e-5:
-        report.disagreements.append(f"{work}: torch.linalg.eigh differs by {gap:.1e}")
-    ratio = (peer.seconds - plain.seconds) / (own.seconds - plain.seconds)
-    note = f"{gap:.0e}; a finite gradient on repeated eigenvalues: {finite}"
-    report.judge(f"{work}, the overhead", ratio, "× torch.linalg.eigh", at_least=1, note=note)
+    for size in ((64, 256, 3072), (256, 512, 3072)):
+        work = "jdsim.torch.dcka_loss and its backward pass at {} / {} / {:,}".format(*size)
+        timings = isolated(time_torch_losses, report.images, size)
+        own, peer = (report.show(work, by, timing) for by, timing in timings.items())
+        note = f"{report.check(work, own.score, peer.score, 1e-5):.0e}"
+        report.judge(work, peer.seconds / own.seconds, "× PyTorch", at_least=1, note=note)
 
 
 CASES = {"training": training, "torch-training": torch_training}

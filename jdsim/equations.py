@@ -58,7 +58,12 @@ def positive_part(dk: Matrix, solver: Solver, rank: int) -> Matrix:
     if solver != "auto":
         return solvers[solver](dk)
     # Left until lowering, so that a program which is exported for another platform suits that one.
-    on_cpu, elsewhere = (solvers[platform(name).dense_solver] for name in ("cpu", "gpu"))
+    on_cpu, elsewhere = (
+        solvers["polynomial" if len(dk) <= platform(name).max_polynomial_rows else "eigh"]
+        for name in ("cpu", "gpu")
+    )
+    if on_cpu is elsewhere:
+        return on_cpu(dk)
     return jax.lax.platform_dependent(dk, cpu=on_cpu, default=elsewhere)
 
 

@@ -1,5 +1,6 @@
 """Scores on float32 input against the float64 reference."""
 
+import jax
 import numpy as np
 import pytest
 from cases import (
@@ -146,6 +147,18 @@ def test_layers_that_the_input_nearly_explains(route, n, side):
                 score, expected(measure, x, y, pixels), max(tolerance(measure), EPS / kept)
             )
     assert scored >= 9
+
+
+@pytest.mark.parametrize("debiased", [False, True])
+@pytest.mark.slow
+def test_many_small_eigenvalues_against_a_layer_that_weighs_all_alike(debiased):
+    """Under `vmap`, in chunks of which only some need the polynomial's second pass."""
+    sizes = np.logspace(-3.5, -0.5, 37)
+    xs = np.float32([gaussian(100, 100) * np.r_[1, np.full(99, size)] for size in sizes])
+    y, z = gaussian(100, 2000, seed=1), gaussian(100, 110, seed=2)
+    measure = DCKA(debiased=debiased)
+    scores = jax.jit(jax.vmap(measure, (0, None, None)))(xs, y, z)
+    assert_close(scores, [expected(measure, x, y, z) for x in xs], 1e-5)
 
 
 @pytest.mark.parametrize("debiased", [False, True])

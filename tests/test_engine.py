@@ -1,5 +1,7 @@
 """The table engine: both orders of summation, and all that goes through it."""
 
+import subprocess
+import sys
 import types
 from dataclasses import dataclass
 
@@ -23,6 +25,7 @@ from test_sweep import OnDemand
 import jdsim
 from jdsim import CKA, DCKA, RSA, Confounders, Deconfounded, pairwise, sweep
 from jdsim.core import engine, steps
+from jdsim.core.arguments import from_cuda
 from jdsim.selftest import reference
 from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import Hosts
@@ -296,11 +299,45 @@ def test_a_cuda_tensor_comes_over_by_dlpack(monkeypatch):
         def cpu(self):
             raise AssertionError("it went through the host")
 
-        def clone(self):
-            return self.as_subclass(torch.Tensor).clone()
+        def contiguous(self):
+            return self.as_subclass(torch.Tensor).contiguous()
 
     monkeypatch.setattr(jax, "local_devices", lambda backend=None: jax.devices())
     x = torch.from_numpy(X.T.copy()).T.bfloat16().requires_grad_()
     wanted = expected(DCKA(), x.detach().float().numpy(), Y, Z)
     assert_close(jdsim.dcka(x.as_subclass(OnGpu), Y, Z), wanted, 1e-5)
     assert_close(sweep({0: x.as_subclass(OnGpu)}, {0: Y}, inputs=Z), wanted, 1e-5)
+
+    # JAX must have a copy of its own before torch may use the memory again.
+    tensor = torch.tensor(X)
+    array = from_cuda(tensor.as_subclass(OnGpu))
+    assert array.is_ready()
+    tensor.zero_()
+    assert_close(array, X, 0)
+
+
+SHARING = """
+import os, jax, jdsim, numpy, torch
+from jax._src import xla_bridge
+
+def start(start=xla_bridge.backends):
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    return start()
+assert not xla_bridge.backends_are_initialized()
+xla_bridge.backends = start
+x = torch.randn(12, 4)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        "jdsim.compare(torch.nn.Sequential(torch.nn.Linear(4, 4)), data=x, chance=False)",
+        "jdsim.torch.dcka_loss(x, x**2, x**3)",
+    ],
+)
+def test_jax_starts_without_taking_the_card_from_pytorch(call, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_PREALLOCATE", raising=False)
+    subprocess.run([sys.executable, "-c", SHARING + call], check=True)

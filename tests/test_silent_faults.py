@@ -161,6 +161,10 @@ def test_cca_where_chance_is_low_or_asked_for():
     assert np.isnan(traced(x, y))
     for measure in (traced, CCA(variance=0.99)):
         assert_close(measure(*few), reference.cca(*few, variance=0.99), 1e-5)
+    with pytest.raises(ValueError, match="for its 200 rows"):
+        jax.jit(jax.grad(lambda x: jdsim.dcka_loss(x, y[:, :5], measure=CCA())))(x)
+    narrow = x[:, :80], y[:, :80]
+    assert_close(jax.jit(CCA())(*narrow), reference.cca(*narrow), 1e-5)
     with pytest.raises(ValueError, match="for its 100 rows"):
         CCA()(x[:, :50], y[:, :50], mask=np.arange(200) < 100)
 

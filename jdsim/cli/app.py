@@ -1,7 +1,6 @@
 """The `jdsim` command: its flags, and what each one is handed to."""
 
 import contextlib
-import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,6 +20,7 @@ from jdsim.cli import files, report
 from jdsim.cli.measure_flags import NAMES, build_measures
 from jdsim.cli.outputs import check_apart
 from jdsim.core.draws import check_level, check_permutations
+from jdsim.linalg.devices import share_the_card
 
 app = typer.Typer(
     help="How alike are two neural networks, beyond what their inputs explain?",
@@ -63,8 +63,7 @@ Seed = Annotated[int, Option(min=0, max=2**31 - 1, help="Seeds all that is rando
 
 def main() -> None:
     """The installed command. It keeps compiled programs on disk, so a second run starts sooner."""
-    # JAX would take most of a GPU at once, and leave too little for a PyTorch model.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    share_the_card()
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
         folder = platformdirs.user_cache_path("jdsim") / "programs"
         jax.config.update("jax_compilation_cache_dir", str(folder))

@@ -24,7 +24,7 @@ from jdsim.core.arguments import Data
 from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
 from jdsim.core.memory import parse_memory
-from jdsim.linalg.devices import current_device
+from jdsim.linalg.devices import current_device, share_the_card
 from jdsim.stats.verdicts import assembled
 from jdsim.sweeps.grid import Match
 from jdsim.sweeps.place import Place
@@ -153,6 +153,7 @@ def compare(
     """
     if isinstance(a, Mapping) and data is None:
         b, data = None, b
+    share_the_card()
     call = Call(**locals())
     place = None if store is None else Place(store)
     if place:

@@ -68,12 +68,19 @@ def from_cuda(value: Data) -> Data:
     """A CUDA tensor as a JAX array, by DLPack. One that JAX would narrow is left for the host."""
     if not cuda_device(value) or value.itemsize > (4 if value.is_floating_point() else 2):
         return value
-    # torch exports only from its current GPU. It is a copy, since the caller may overwrite the
-    # tensor while JAX still works on it.
-    with sys.modules["torch"].cuda.device_of(value):
-        array = jax.dlpack.from_dlpack(value.detach().clone().contiguous())
+    # XLA lets go of an input before it has read it, and torch may then hand that memory out again.
+    # So the tensor is held until JAX has a copy of its own.
+    tensor = value.detach().contiguous()
+    copy = jax.block_until_ready(jnp.array(borrowed(tensor), copy=True))
     # The tensors of one call may be on several GPUs.
-    return jax.device_put(array, current_device())
+    return jax.device_put(copy, current_device())
+
+
+def borrowed(tensor: Any) -> jax.Array:
+    """A contiguous tensor's own memory. The caller holds the tensor until all reading has ended."""
+    # torch exports only from its current GPU.
+    with sys.modules["torch"].cuda.device_of(tensor):
+        return jax.dlpack.from_dlpack(tensor)
 
 
 def _leaves(value: Data) -> list[Data]:

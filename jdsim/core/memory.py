@@ -36,6 +36,8 @@ def _free_bytes(device: jax.Device) -> float:
     statistics = device.memory_stats() or {}
     limit = statistics.get("bytes_limit") or math.inf
     if "cuda" in device.client.platform_version:
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
         # JAX's pool is taken from the card already.
         pool = statistics.get("pool_bytes") or statistics.get("bytes_in_use", 0)
         limit = min(limit, pool + _free_on_card(device.local_hardware_id))

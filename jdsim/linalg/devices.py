@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import Any, ParamSpec, TypeVar
@@ -20,6 +21,14 @@ def current_device() -> jax.Device:
     """The device that routes and budgets are chosen for."""
     chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
     return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+
+
+def share_the_card() -> None:
+    """Have JAX take a GPU's memory only as it needs it, unless it has started or been told.
+
+    By default it takes three quarters as it starts, which leaves too little for a PyTorch model.
+    """
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def own_device(*values: Any) -> jax.Device:

@@ -1,26 +1,32 @@
-"""The PSD part of a dense matrix from matrix products alone, by a Newton-Schulz sign iteration."""
+"""The PSD part of a dense matrix from matrix products alone, by a Newton-Schulz sign iteration.
+
+A⁺ = A (I + sign A) / 2. The iteration leaves the signs of the smallest eigenvalues short of ±1,
+which moves A⁺ by less than those eigenvalues. A second pass runs only if that is too much.
+"""
 
 import math
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jdsim.linalg.guards import divide_or_zero, eps, redo_if, sqrt_or_zero
 from jdsim.linalg.normalize import unit_scale
 from jdsim.linalg.products import dot, square_matmul
+from jdsim.linalg.stacks import in_cached_chunks
 
-# Eigenvalues below this share of the largest stay unresolved after the first pass.
-_FIRST_PASS_FLOOR = 2e-5
-# They can be ignored while the PSD part keeps this share of the matrix.
-_MIN_KEPT = 0.05
+Matrix = Float[Array, "n n"]
+State = TypeVar("State")
+
+# The first pass finds the sign of each eigenvalue down to this share of the norm.
+_FLOOR = 1e-4
+# It may leave an error of this many roundings of A⁺, which is 1e-5 in float32.
+_MAX_ERROR = 60
 # The optimal step sends the largest eigenvalue to nearly zero, where rounding could flip it.
 _CUSHION = 0.03
-# Eigenvalues up to this many roundings of the largest are those of the null space.
-_NULL_ROUNDINGS = 0.5
-# The gradient treats eigenvalues over this share of the largest apart from the others.
-_LARGE = 0.1
-_FILTER_FLOOR = 0.3
 
 
 def _gains(floor: float, tolerance: float) -> list[float]:
@@ -34,95 +40,86 @@ def _gains(floor: float, tolerance: float) -> list[float]:
     return gains
 
 
-def _sharpen(x: Float[Array, "n n"], floor: float) -> Float[Array, "n n"]:
-    """Send each eigenvalue of size between `floor` and 1 to its sign."""
+def _iterate(step: Callable, state: State, *, again: bool) -> State:
+    """One pass of `step(state, a, b)` for x → ax + bx³: the first, or the one that may follow."""
+    like = jax.tree.leaves(state)[0]
+    floor = eps(like) / _FLOOR if again else _FLOOR
+    gains = jnp.asarray(_gains(floor, 16 * eps(like)), like.dtype)
 
-    def step(x: Float[Array, "n n"], gain: Float[Array, ""]) -> tuple[Float[Array, "n n"], None]:
-        x = 1.5 * gain * x - 0.5 * gain**3 * square_matmul(x, square_matmul(x, x))
-        return (x + x.T) / 2, None
+    def once(state: State, coefficients: tuple[Array, Array]) -> tuple[State, None]:
+        state = step(state, *coefficients)
+        # The second pass magnifies rounding to the size of the signs, so it must stay symmetric.
+        return jax.tree.map(_symmetric, state) if again else state, None
 
-    return jax.lax.scan(step, x, jnp.asarray(_gains(floor, 8 * eps(x)), x.dtype))[0]
-
-
-def _shrink(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "1 1"]]:
-    """`a` divided by an upper bound on its eigenvalues, ‖A²‖^½, and that bound."""
-    scale = unit_scale(a)
-    square = square_matmul(a * scale, a * scale)
-    bound = sqrt_or_zero(sqrt_or_zero(dot(square, square)))
-    return a * scale * divide_or_zero(1.0, bound), bound / scale
+    return jax.lax.scan(once, state, (1.5 * gains, -0.5 * gains**3))[0]
 
 
-def _projector(sign: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    return (jnp.eye(len(sign), dtype=sign.dtype) + sign) / 2
+def _step(x: Matrix, a: Array, b: Array) -> Matrix:
+    return square_matmul(x, a * _identity(x) + b * square_matmul(x, x))
+
+
+def _step_with_tangent(state: tuple[Matrix, Matrix], a: Array, b: Array) -> tuple[Matrix, Matrix]:
+    """The symmetric part of x (2xt + tx) is the derivative of x³, in two products."""
+    x, t = state
+    half = square_matmul(x, t)
+    return _step(x, a, b), _symmetric(a * t + b * square_matmul(x, 2 * half + half.T))
+
+
+def _identity(like: Matrix) -> Matrix:
+    return jnp.eye(len(like), dtype=like.dtype)
+
+
+def _symmetric(a: Matrix) -> Matrix:
+    return (a + a.T) / 2
 
 
 @jax.custom_vjp
-def project(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
+def project(a: Matrix) -> Matrix:
     """The symmetric matrix `a` without its negative eigenvalues."""
     return _forward(a)[0]
 
 
-def _forward(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
-    a, bound = _shrink(a)
+@in_cached_chunks
+def _forward(a: Matrix) -> tuple[Matrix, tuple[Matrix, Bool[Array, ""]]]:
+    scale = unit_scale(a)
+    norm = sqrt_or_zero(dot(a * scale, a * scale))
+    a = a * scale * divide_or_zero(1.0, norm)
 
-    def resolve(x: Float[Array, "n n"], floor: float) -> tuple[Array, Array]:
-        sign = _sharpen(x, floor)
-        # PAP rather than AP: large negative eigenvalues then leak in only to second order.
-        return sign, square_matmul(_projector(sign), square_matmul(a, _projector(sign)))
+    def projections(sign: Matrix) -> tuple[Matrix, Matrix]:
+        """`a` projected onto the signs that are 1, from one side and from both."""
+        projector = (_identity(a) + sign) / 2
+        once = square_matmul(projector, a)
+        return once, square_matmul(once, projector)
 
-    sign, positive = resolve(a, _FIRST_PASS_FLOOR)
-    # Whoever asks for float64 wants the small eigenvalues too.
-    too_coarse = (dot(positive, positive) < _MIN_KEPT**2) | (a.dtype == jnp.float64)
-    _, positive = redo_if(
-        too_coarse, lambda state: resolve(state[0], eps(a) / _FIRST_PASS_FLOOR), (sign, positive)
-    )
-    return (positive + positive.T) / 2 * bound, a
+    def second_pass(state: tuple[Matrix, Matrix]) -> tuple[Matrix, Matrix]:
+        sign = _iterate(_step, _symmetric(state[0]), again=True)
+        # The larger part leaks into the smaller only to second order, so find the smaller.
+        is_smaller = size < 0.5
+        _, smaller = projections(jnp.where(is_smaller, sign, -sign))
+        return sign, jnp.where(is_smaller, smaller, a - smaller)
+
+    once, twice = projections(sign := _iterate(_step, a, again=False))
+    # A true projection would change nothing the second time.
+    error, size = once - twice, dot(once, once)
+    is_coarse = dot(error, error) > (_MAX_ERROR * eps(a)) ** 2 * size
+    # Debiasing takes a huge row away, and the score then rests on the small eigenvalues.
+    is_coarse |= 4 * jnp.diagonal(once).max() ** 2 > size
+    _, positive = redo_if(is_coarse, second_pass, (sign, once))
+    return _symmetric(positive) * (norm / scale), (a, is_coarse)
 
 
-def _backward(a: Float[Array, "n n"], cotangent: Float[Array, "n n"]) -> tuple[Float[Array, "n n"]]:
-    """The projection's derivative is its own transpose, so forward mode serves, and stores nothing.
+@in_cached_chunks
+def _backward(saved: tuple[Matrix, Bool[Array, ""]], cotangent: Matrix) -> tuple[Matrix]:
+    """The derivative of A sign A along G is sym(G sign A), plus that of sign A along sym(AG).
 
-    Between small eigenvalues the derivative divides by their gaps, which would magnify the rounding
-    of the large ones. So the small ones are split off, and treated at their own scale.
+    Multiplying by A first keeps the tangent small, where dividing by small gaps first would not.
+    The derivative is its own transpose, so forward mode serves, and no iterate is stored.
     """
-    (_, small), (of_large, moved) = jax.jvp(_split, (a,), ((cotangent + cotangent.T) / 2,))
-    return (of_large + _derivative(small / _LARGE, moved),)
-
-
-def _split(a: Float[Array, "n n"]) -> tuple[Float[Array, "n n"], Float[Array, "n n"]]:
-    """The PSD part of `a` as that of its large eigenvalues, and a rest that is yet to be projected.
-
-    With a filter f from 0 to 1, λ⁺ = (1 - f³)λ⁺ + (f³λ)⁺. So the filter need not be sharp.
-    """
-    rough = _sharpen(a, _LARGE)
-    identity = jnp.eye(len(a), dtype=a.dtype)
-    low_pass = _projector(_sharpen(identity - 2 * square_matmul(rough, rough), _FILTER_FLOOR))
-    # The first product rounds at the scale of `a`. Filtering its result on both sides keeps that
-    # rounding out of the directions of the large eigenvalues.
-    small = square_matmul(low_pass, square_matmul(square_matmul(low_pass, a), low_pass))
-    small = (small + small.T) / 2
-    large = square_matmul(_projector(_sharpen(rough, _FILTER_FLOOR)), a - small)
-    return (large + large.T) / 2, small
-
-
-def _derivative(a: Float[Array, "n n"], tangent: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """The Daleckii-Krein rule, from the projector P onto the positive eigenvectors.
-
-    It keeps PGP, and weighs what joins λᵢ > 0 to λⱼ ≤ 0 by λᵢ / (λᵢ - λⱼ). P's own derivative
-    divides by that gap.
-    """
-
-    def projector(a: Float[Array, "n n"]) -> Float[Array, "n n"]:
-        # The shift makes the null space count as negative, where it would never converge.
-        shift = _NULL_ROUNDINGS * eps(a) / _LARGE
-        shifted = (a - shift * jnp.eye(len(a), dtype=a.dtype)) / (1 + shift)
-        return _projector(_sharpen(shifted, shift / 8))
-
-    p = projector(a)
-    rows = square_matmul(p, tangent)
-    within = square_matmul(rows, p)
-    across = square_matmul(a, rows - within)
-    return within + jax.jvp(projector, (a,), (across + across.T,))[1]
+    (a, is_coarse), g = saved, _symmetric(cotangent)
+    run = partial(_iterate, _step_with_tangent)
+    state = run((a, _symmetric(square_matmul(a, g))), again=False)
+    sign, change = redo_if(is_coarse, partial(run, again=True), state)
+    return ((g + _symmetric(square_matmul(sign, g)) + change) / 2,)
 
 
 project.defvjp(_forward, _backward)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from jdsim.linalg.devices import current_device
 
 Method = Literal["auto", "eigh", "lowrank", "polynomial"]
-# What finds a PSD part. "auto" is the `dense_solver` of the platform that a program is lowered for.
+# What finds a PSD part. "auto" leaves that to the platform that a program is lowered for.
 Solver = Literal["eigh", "iteration", "polynomial", "auto"]
 
 
@@ -17,8 +17,8 @@ class Platform(NamedTuple):
     is_measured: bool
     # Whether the device is the host itself: it shares its memory, and gains little from batches.
     is_host: bool = True
-    # Thirty products lose to LAPACK, but an accelerator's eigh is slow and cannot be sharded.
-    dense_solver: Solver = "eigh"
+    # Up to this size products beat an eigh. They also batch, and leave no LAPACK threads spinning.
+    max_polynomial_rows: float = 128
     max_eigh: float = math.inf
     # A larger eigh takes so long to compile that factors are projected by products instead.
     max_quick_eigh: float = math.inf
@@ -50,7 +50,8 @@ _ACCELERATOR = Platform(
     is_host=False,
     product_rate=1e13,
     products_per_send=200,
-    dense_solver="polynomial",
+    # An accelerator's eigh is slow, and cannot be sharded.
+    max_polynomial_rows=math.inf,
     max_batched_rows=math.inf,
 )
 PLATFORMS = {

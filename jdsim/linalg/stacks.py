@@ -1,6 +1,7 @@
 """Work on many matrices of one shape, stacked along a first axis."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,12 +10,38 @@ from jaxtyping import Array, Bool, Float, Int
 
 # A vmapped batch holds about this many numbers in its intermediates.
 BATCH_ELEMENTS = 2**24
+# An array of this size stays in a CPU's cache, beside those that are made from it.
+_CACHED_BYTES = 2**17
 
 
 def map_stack(function: Callable[[Any], Any], stack: Any, elements: int) -> Any:
     """`vmap` where the work on one item holds few `elements`, and a loop where it holds many."""
     size = batch_size(len(jax.tree.leaves(stack)[0]), elements)
     return jax.lax.map(function, stack, batch_size=size if size > 1 else None)
+
+
+def in_cached_chunks(function: Callable) -> Callable:
+    """`function`, which `vmap` on a CPU runs on a few items at a time, that stay in its cache.
+
+    It has no reverse-mode derivative of its own.
+    """
+    chunked = jax.custom_batching.custom_vmap(function)
+
+    @chunked.def_vmap
+    def rule(count: int, is_batched: list, *arguments: Any) -> tuple[Any, Any]:
+        (leaves, structure), flags = jax.tree.flatten(arguments), jax.tree.leaves(is_batched)
+        stacks = {i: leaf for i, leaf in enumerate(leaves) if flags[i]}
+
+        def of_item(own: dict[int, Array]) -> Any:
+            return function(*structure.unflatten((dict(enumerate(leaves)) | own).values()))
+
+        size = max(1, _CACHED_BYTES * count // max(stack.nbytes for stack in stacks.values()))
+        results = jax.lax.platform_dependent(
+            stacks, cpu=partial(jax.lax.map, of_item, batch_size=size), default=jax.vmap(of_item)
+        )
+        return results, jax.tree.map(lambda _: True, results)
+
+    return chunked
 
 
 def batch_size(count: int, elements: int) -> int:

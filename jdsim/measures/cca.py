@@ -18,7 +18,7 @@ from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg.decompose import eigh
-from jdsim.linalg.guards import divide_or_zero, eps, sqrt_or_zero
+from jdsim.linalg.guards import divide_or_zero, eps, is_traced, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, count_rows, rescale, unit_centered
 from jdsim.linalg.products import matmul, outer
 from jdsim.linalg.subspaces import basis, following, singular_values, svd
@@ -136,6 +136,9 @@ class CCA(Measure):
                 "score it anyway pass CCA(max_chance=1), or on the command line --max-chance 1."
             )
 
+        if is_traced(layer) and self.variance is None:
+            # Its rank cannot be looked at, so it is taken to be as high as its shape allows.
+            raise ValueError(message(min(width(layer) / (rows - 1), 1) ** 0.5))
         return refuse_if(layer, _chance, message, self.variance, above=self.max_chance, mask=mask)
 
 

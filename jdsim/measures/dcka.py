@@ -251,8 +251,8 @@ def dcka(
     Each Gram K loses the part that the inputs' Gram K⁰ explains, A = K - αK⁰, and then its
     negative eigenvalues. The score is the CKA of the two results (Cui et al. 2022, Eq. 3 to 11).
 
-    With kept = ‖A⁺‖ / ‖K‖, the error is up to max(1e-5, eps / kept), or 1e-4 by `"polynomial"`
-    or RBF. The score is NaN where kept is under 100 eps, as for a constant layer or one equal to
+    With kept = ‖A⁺‖ / ‖K‖, the error is up to max(1e-5, eps / kept), or 1e-4 with
+    RBF. The score is NaN where kept is under 100 eps, as for a constant layer or one equal to
     the inputs, and where the data holds NaN or inf. A constant confounder gives plain CKA.
 
     Every route has first-order reverse-mode gradients, for `x`, `y` and the confounders.
@@ -273,7 +273,8 @@ def dcka(
             width, and the score may be negative. This estimator is jdsim's, not the paper's.
         method: The route to the projection, which changes only the cost. `"eigh"` is O(n³).
             `"lowrank"` is O(n(p + p₀)²), for the linear kernel, with no n×n array when
-            n > p + p₀. `"polynomial"` is O(n³) in matrix products, for accelerators.
+            n > p + p₀. `"polynomial"` is O(n³) in matrix products, for accelerators and for
+            few rows.
 
     Two unrelated distortions of one input look alike to CKA, and not to dCKA:
 

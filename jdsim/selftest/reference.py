@@ -297,5 +297,5 @@ def score(measure: Any, x: Values, y: Values, inputs: Any = None, inputs_y: Any 
 
 def tolerance(measure: Any) -> float:
     """How far its float32 score may be from that."""
-    loose = {"method": "polynomial", "kernel": "rbf", "correlation": "spearman"}
+    loose = {"kernel": "rbf", "correlation": "spearman"}
     return 1e-4 if any(getattr(measure, k, None) == v for k, v in loose.items()) else 1e-5

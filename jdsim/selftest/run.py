@@ -39,6 +39,7 @@ Size = tuple[int, int, int]
 
 ROUTES = "lowrank", "eigh", "polynomial"
 _NARROW, _WIDE, _ITERATED = (120, 20, 8), (60, 90, 70), (640, 32, 700)
+_BATCH = 128, 512, 768
 _SMALL_TIMED = [(600, 64, 128)]
 _TIMED = [(1000, 512, 3072), (3000, 768, 768), (3000, 4096, 3072), (10_000, 512, 3072)]
 # Layers on each side, rows and features.
@@ -186,6 +187,27 @@ def _print_timings(sizes: list[Size], deadline: float) -> bool:
     return passed
 
 
+def _print_polynomial() -> bool:
+    """The projection that a training step takes, beside its definition."""
+    print(f"\nA batch of {_label(_BATCH)}: milliseconds for dCKA, and for it with its gradient.\n")
+    print("| route | error | ms | with the gradient | |\n|" + " --- |" * 5)
+    passed, wanted = True, reference.dcka(*(arrays := _made_up(*_BATCH)))
+    for measure in (DCKA(method="polynomial"), DCKA(method="eigh")):
+        try:
+            (score, _, alone), (_, _, both) = (
+                _timed(partial(jax.jit(function), *jax.device_put(arrays)))
+                for function in (measure, jax.value_and_grad(measure))
+            )
+            is_right = (error := abs(float(score) - wanted)) <= reference.tolerance(measure)
+            cells = f"{error:.0e} | {1000 * alone:.1f} | {1000 * both:.1f} | "
+            cells += "ok" if is_right else "**WRONG**"
+        except Exception as failure:
+            is_right, cells = False, f"| | | **FAILED**: {_brief(failure)}"
+        print(f"| {measure.method} | {cells} |", flush=True)
+        passed &= is_right
+    return passed
+
+
 def _print_tables(sizes: list[Size]) -> bool:
     """Both orders of summation, beside a plain float32 product."""
     print("\nTables of CKA. Sizes here are layers on each side / rows / features.\n")
@@ -265,6 +287,7 @@ def run(*, small: bool) -> bool:
     )
     passed = _print_checks()
     passed &= _print_tables(_SMALL_TABLES if small else _TABLES)
+    passed &= _print_polynomial()
     _print_products(_SMALL_PRODUCT if small else _PRODUCT)
     passed &= _print_timings(_SMALL_TIMED if small else _TIMED, start + _SECONDS)
     verdict = "All values are right" if passed else "SOME VALUES ARE WRONG"

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 import torch
 from torch import Tensor
 
-from jdsim.core.arguments import Data, as_array
+from jdsim.core.arguments import Data, as_array, borrowed
 from jdsim.core.conversion import for_device
-from jdsim.linalg.devices import cuda_device, own_device, using
+from jdsim.linalg.devices import cuda_device, on_one_blas_thread, own_device, share_the_card, using
 
 
 class _Program(NamedTuple):
@@ -39,6 +39,7 @@ def call(function: Callable, options: Mapping[str, Any], **arguments: Data) -> A
 
     `arguments` hold arrays and numbers, which may change between calls without compiling again.
     """
+    share_the_card()
     paths, structure = jax.tree.flatten_with_path(_ordered(arguments))
     distinct = {id(leaf): (path[0].key, leaf) for path, leaf in paths}
     tensors = (leaf for _, leaf in distinct.values() if isinstance(leaf, Tensor))
@@ -82,17 +83,16 @@ def _run(
 ) -> tuple[Any, list[Tensor]]:
     is_double = any(isinstance(a, Tensor) and a.dtype == torch.float64 for a in arrays)
     with jax.enable_x64() if is_double else contextlib.nullcontext():
-        given = jax.tree.map(_to_jax, (list(arrays), weights))
+        # These share their memory with JAX, so they are held until its program has ended.
+        held = jax.tree.map(_contiguous, (list(arrays), weights))
+        given = jax.tree.map(lambda a: borrowed(a) if isinstance(a, Tensor) else a, held)
         with using(own_device(given)):
-            return jax.tree.map(torch.from_dlpack, _value_and_gradient(program, *given))
+            results = on_one_blas_thread(partial(_value_and_gradient, program, *given))
+            return jax.tree.map(torch.from_dlpack, jax.block_until_ready(results))
 
 
-def _to_jax(value: Data) -> Data:
-    if not isinstance(value, Tensor):
-        return value
-    # JAX takes no strided view, and torch exports only from its current GPU.
-    with torch.cuda.device_of(value):
-        return jax.dlpack.from_dlpack(value.detach().clone(memory_format=torch.contiguous_format))
+def _contiguous(value: Data) -> Data:
+    return value.detach().contiguous() if isinstance(value, Tensor) else value
 
 
 @partial(jax.jit, static_argnums=0)
