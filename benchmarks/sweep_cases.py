@@ -124,16 +124,14 @@ def measure_rerun(images):
     import hashlib
 
     import jdsim
-    from jdsim.sweeps.placement import Spread
+    from jdsim.sweeps import programs
 
     xs, ys, inputs = layers(images)
     arrays = [*xs.values(), *ys.values(), inputs]
     with tempfile.TemporaryDirectory() as store:
         run = partial(jdsim.sweep, xs, ys, inputs=inputs, store=store, progress=False)
         run()
-        with mock.patch.object(
-            Spread, "prepare", autospec=True, side_effect=Spread.prepare
-        ) as prepare:
+        with mock.patch.object(programs, "prepare_each", wraps=programs.prepare_each) as prepare:
             again = time_warm(run, 0).seconds
     hashing = time_warm(lambda: [hashlib.sha256(a).hexdigest() for a in arrays], 0).seconds
     return prepare.call_count, again, hashing

@@ -65,16 +65,16 @@ def many_layers(report):
 def phases(xs, ys, **options):
     """The seconds that one sweep spends reading and preparing, and then comparing."""
     import jdsim
-    from jdsim.sweeps.phases import Run
+    from jdsim.sweeps.phases import Phases
 
-    marks, survey = [time.perf_counter()], Run._survey
+    marks, survey = [time.perf_counter()], Phases._survey
 
     def marked(*arguments):
         result = survey(*arguments)
         marks.append(time.perf_counter())
         return result
 
-    with mock.patch.object(Run, "_survey", marked):
+    with mock.patch.object(Phases, "_survey", marked):
         jdsim.sweep(xs, ys, progress=False, **options)
     return np.diff([*marks, time.perf_counter()])
 

@@ -25,7 +25,7 @@ from jdsim.stats.diagnostics import diagnose
 from jdsim.stats.influence import influence
 from jdsim.stats.intervals import interval
 from jdsim.stats.permutations import permutation_test
-from jdsim.sweeps.joining import load_store
+from jdsim.sweeps.store.joining import load_store
 from jdsim.sweeps.sweep import sweep
 from jdsim.training.loss import dcka_loss
 from jdsim.training.regularizer import dcka_regularizer

@@ -108,3 +108,8 @@ def negated_copy(store, folder):
         path.unlink()
         path.with_stem(hashlib.sha256(content).hexdigest()).write_bytes(content)
     return folder
+
+
+def mesh_of(count):
+    """The first devices as a sweep lays them out, for tests that lower its programs."""
+    return jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",))

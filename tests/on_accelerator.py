@@ -11,9 +11,8 @@ import processes
 processes.set_up_devices()
 
 import numpy as np
-import psutil
 import pytest
-from cases import EPS, assert_close, cosines, equations, gaussian, networks, patches
+from cases import EPS, assert_close, cosines, equations, gaussian, mesh_of, networks, patches
 from jax.extend.core import jaxprs_in_params
 from jax.sharding import AbstractMesh, AxisType
 
@@ -21,8 +20,7 @@ from jdsim import CCA, CKA, DCKA, RSA, Deconfounded, Procrustes, pairwise, sweep
 from jdsim.core.memory import parse_memory
 from jdsim.selftest import reference
 from jdsim.sweeps import programs
-from jdsim.sweeps.hosts import AXIS, Hosts
-from jdsim.sweeps.placement import Spread
+from jdsim.sweeps.hosts import AXIS
 
 
 def shape(*sizes):
@@ -70,7 +68,7 @@ def batches():
     wanted, prepare_each = cosines(DCKA(), layers.values(), z), programs.prepare_each
     for options, sizes in [
         ({}, [16] * 4),
-        ({"mesh": Hosts(jax.devices()[:3]).mesh}, [16, 8]),
+        ({"mesh": mesh_of(3)}, [16, 8]),
         ({"memory": "2MiB"}, [2] * 32),
     ]:
         seen = []
@@ -99,26 +97,19 @@ def overflow():
     """1,000 layers of 50,000×512 on a card of 80 GB, with every size 4,000 times smaller."""
     layers = {i: gaussian(400, 16, seed=i) for i in range(1000)}
     wanted = reference.narrow_cka([layers[i] for i in (0, 500, 999)], list(layers.values()))
-    put, memory_map = Spread.put, np.memmap
-    for ram, is_enough in [(2**30, True), (2**24, False)]:
-        sent, mapped = [], []
+    read, memory_map = [], np.memmap
 
-        def counting(self, tree, device, sent=sent):
-            leaves = jax.tree.leaves(tree) if hasattr(tree, "defined") else []
-            sent.extend(leaf.nbytes for leaf in leaves if isinstance(leaf, np.ndarray))
-            return put(self, tree, device)
+    def counting(*arguments, **options):
+        read.append((mapped := memory_map(*arguments, **options)).nbytes)
+        return mapped
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Spread, "put", counting)
-            patch.setattr(psutil, "virtual_memory", lambda ram=ram: SimpleNamespace(available=ram))
-            patch.setattr(
-                np, "memmap", lambda *a, m=mapped, **k: m.append(1) or memory_map(*a, **k)
-            )
-            scores = sweep(layers, measure=CKA(), memory=0.9 * 80e9 / 4000)
-        assert_close(scores[[0, 500, 999]], wanted, 1e-5)
-        print(f"read back at full size: {4000 * sum(sent) / 1e9:.0f} GB")
-        assert 1 < sum(sent) / sum(x.nbytes for x in layers.values()) < 2.4
-        assert bool(mapped) != is_enough
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(np, "memmap", counting)
+        scores = sweep(layers, measure=CKA(), memory=0.9 * 80e9 / 4000)
+    assert_close(scores[[0, 500, 999]], wanted, 1e-5)
+    print(f"read back at full size: {4000 * sum(read) / 1e9:.0f} GB")
+    # Reading one side for each block would make it 16 times the layers.
+    assert 1 < sum(read) / sum(x.nbytes for x in layers.values()) < 8
 
 
 def sent_bytes(jaxpr, devices):

@@ -9,6 +9,9 @@ import processes
 
 processes.set_up_devices()
 
+import gc
+import tracemalloc
+
 import numpy as np
 import pytest
 from cases import (
@@ -17,6 +20,7 @@ from cases import (
     cosines,
     expected,
     gaussian,
+    mesh_of,
     networks,
     patches,
     tolerance,
@@ -48,14 +52,14 @@ from jdsim.linalg.column_sums import ColumnSum
 from jdsim.selftest import reference
 from jdsim.stats import calibrate
 from jdsim.sweeps import programs
-from jdsim.sweeps.hosts import AXIS, Hosts
-from jdsim.sweeps.placement import Split, Spread
-from jdsim.sweeps.plan import Plan
+from jdsim.sweeps.hosts import AXIS
 
 X, Y, Z = triple()
 LAYERS = {i: networks(Z, p, seed=i)[0] for i, p in enumerate([20, 20, 70, 20, 20, 20, 70])}
 KEPT = np.arange(len(Z)) < 53
-MESH = Hosts(jax.devices()).mesh
+MESH = mesh_of(jax.device_count())
+# Half of what one device needs for the matrix of 203 rows.
+HALF_A_MATRIX = {DCKA: 1_230_000, CKA: 900_000}
 
 
 def table(measure, xs, ys, inputs=Z):
@@ -98,7 +102,7 @@ def device_bytes(lowered):
 
 def memory_falls():
     def comparing(count, layers, rows):
-        mesh = Hosts(jax.devices()[:count]).mesh
+        mesh = mesh_of(count)
         xs = jax.ShapeDtypeStruct((layers, rows, 64), np.float32)
         stack = jax.eval_shape(jax.vmap(CKA().prepare), xs)
         wanted = np.ones((layers, layers), bool)
@@ -115,7 +119,7 @@ def memory_falls():
 
 
 def many_layers():
-    """Both orders, stacks that the shelf has ready, and overflow, all on a mesh."""
+    """Both orders, stacks that were made while preparing, and overflow, all on a mesh."""
     z = gaussian(301, 8)
     widths = [40, 40, 24] * 24 + [320]
     many = {i: networks(z, p, seed=2 * i)[0] for i, p in enumerate(widths)}
@@ -143,18 +147,30 @@ def own_device():
     """Data on another device than the default stays there."""
     other = jax.devices()[2]
     x, y = jax.device_put((X, Y), other)
-    seen, compare = set(), Spread.compare
+    seen, compare = set(), programs.compare
 
-    def watched(self, left, right, wanted):
+    def watched(measure, mesh, left, right, wanted):
         seen.update(device for leaf in jax.tree.leaves((left, right)) for device in leaf.devices())
-        return compare(self, left, right, wanted)
+        return compare(measure, mesh, left, right, wanted)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Spread, "compare", watched)
+        patch.setattr(programs, "compare", watched)
         scores = sweep({"x": x, "wide": LAYERS[2]}, {"y": y}, inputs=Z)
     assert seen == {other}
     assert_close(scores[:, 0], [reference.dcka(a, Y, Z) for a in (X, LAYERS[2])], 1e-5)
     assert pairwise([x], [Y], inputs=Z).devices() == {other}
+
+
+def no_copy_stays_on_the_host():
+    def sharded(seed):
+        return jax.device_put(gaussian(8000, 64, seed=seed), NamedSharding(MESH, P(AXIS)))
+
+    sweep({seed: sharded(seed) for seed in (0, 1)}, measure=CKA())
+    layers = {seed: sharded(seed) for seed in (2, 3)}
+    tracemalloc.start()
+    sweep(layers, measure=CKA())
+    gc.collect()
+    assert tracemalloc.get_traced_memory()[0] < layers[2].nbytes / 2
 
 
 def assert_never_whole(lowered, n):
@@ -187,13 +203,15 @@ def split_sweep(store=None):
     x, y, z = triple(n=203, p=250, q=30, p0=40)
     xs, z = {"x": x, "y": y}, Confounders(z[:, :30], z[:, 30:]) if store else z
     for measure in (DCKA(), CKA(kernel="rbf", debiased=True)):
-        budget = Plan(measure, 2**19).needed_bytes(203, 250, 40, 4) / 2
+        budget = HALF_A_MATRIX[type(measure)]
         with pytest.raises(ValueError, match="more devices in mesh="):
             sweep(xs, inputs=z, measure=measure, memory=budget)
         prepared = []
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
-                Split, "prepare", lambda *a, f=Split.prepare, p=prepared: p.append(1) or f(*a)
+                programs,
+                "prepare_split",
+                lambda *a, f=programs.prepare_split, p=prepared: p.append(1) or f(*a),
             )
             scores = sweep(xs, inputs=z, measure=measure, memory=budget, mesh=MESH, store=store)
         assert len(prepared) == 2
@@ -323,7 +341,7 @@ def two_hosts(folder):
             return super().__getitem__(key)
 
     x, _, z = triple(n=203, p=250, q=30, p0=40)
-    budget = Plan(DCKA(), 2**19).needed_bytes(203, 250, 40, 4) / 2
+    budget = HALF_A_MATRIX[DCKA]
     with pytest.raises((OSError, RuntimeError), match="the disk is gone"):
         sweep(Unreadable({"first": x, "second": x**2}), inputs=z, memory=budget, mesh=MESH)
 

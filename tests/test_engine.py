@@ -17,6 +17,7 @@ from cases import (
     equations,
     expected,
     gaussian,
+    mesh_of,
     networks,
     triple,
 )
@@ -28,7 +29,6 @@ from jdsim.core import engine, steps
 from jdsim.core.arguments import from_cuda
 from jdsim.selftest import reference
 from jdsim.sweeps import programs
-from jdsim.sweeps.hosts import Hosts
 
 X, Y, Z = triple()
 FACTORED = "auto", "lowrank"
@@ -145,7 +145,7 @@ def test_a_block_takes_no_more_memory_than_the_plan_allows(measure, n, widths):
         jax.eval_shape(jax.vmap(measure.prepare, (0, None)), np.zeros((16, n, p), "f4"), z)
         for p in widths
     ]
-    mesh = Hosts(jax.devices()[:1]).mesh
+    mesh = mesh_of(1)
     used = programs.compare.lower(measure, mesh, edge, edge, None).compile().memory_analysis()
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(edge))
     assert used.argument_size_in_bytes + used.temp_size_in_bytes <= 8 * size

@@ -390,3 +390,19 @@ def test_whatever_sweep_returns_can_be_saved(labels, read):
         io.save(scores, "s.csv")
         assert xarray.load_dataarray("s.nc").x.values.tolist() == read
         assert_close(pandas.read_csv("s.csv")["CKA"], scores.values.ravel(), 1e-6)
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".nc"])
+def test_saving_keeps_permissions_and_follows_links(suffix):
+    private, link = Path(f"private{suffix}"), Path(f"link{suffix}")
+    private.touch(0o600)
+    link.symlink_to(private)
+    io.save(sweep({"x": X}, measure=CKA()), link)
+    assert link.is_symlink()
+    assert private.stat().st_size > 0
+    assert private.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_carriage_return_in_a_name_stays_in_its_row():
+    io.save(sweep({"a\rb": X, "c\nd": Y}, {"y": Y}, measure=CKA()), "s.csv")
+    assert pandas.read_csv("s.csv")["x"].tolist() == ["a\rb", "c\nd"]

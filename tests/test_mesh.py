@@ -26,6 +26,7 @@ TPU_POD = AbstractMesh((8,), (AXIS,), (AxisType.Auto,))
                 "many_layers",
                 "fingerprints",
                 "own_device",
+                "no_copy_stays_on_the_host",
                 "memory_falls",
                 "split_matrix",
                 "split_sweep",

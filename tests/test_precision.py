@@ -64,6 +64,16 @@ def test_the_bound_on_hard_inputs(measure):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("measure", [CKA(), CKA(debiased=True)], ids=repr)
+def test_the_few_large_entries_of_two_layers_do_not_collide(measure):
+    """Each layer has other outliers, so that its Gram rests on a handful of entries."""
+    random = np.random.default_rng(0)
+    layers = random.normal(size=(80, N, 4)).astype(np.float32)
+    for layer in layers:
+        layer[random.choice(N, 4, replace=False)] *= 1000
+    assert_close(table(layers, measure=measure), cosines(measure, layers), BOUND)
+
+
 def test_five_standard_errors_lie_within_the_bound_over_seeds():
     wanted = cosines(CKA(), HARD.values())
     errors = np.array([table(HARD.values(), measure=CKA(), seed=s) - wanted for s in range(12)])

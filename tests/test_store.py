@@ -79,7 +79,7 @@ def test_no_score_vanishes_when_a_reference_changes(tmp_path):
 
 def test_no_score_vanishes_when_a_sweep_is_interrupted(tmp_path, monkeypatch):
     sweep({"x": X}, {"y": Y}, inputs=Z, store=tmp_path)
-    monkeypatch.delattr("jdsim.sweeps.placement.Spread.compare")
+    monkeypatch.delattr("jdsim.sweeps.programs.compare")
     with pytest.raises(AttributeError):
         sweep({"x": X**2}, {"y": Y}, inputs=Z, store=tmp_path)
     with pytest.warns(UserWarning, match="different data under one name"):
@@ -257,3 +257,11 @@ def test_mistakes(tmp_path):
         load_store(tmp_path, measure="dcka")
     with pytest.raises(NotADirectoryError, match="a store is a folder"):
         sweep(STEPS, inputs=Z, store=__file__)
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    scores = sweep(STEPS, inputs=Z, store="~/run")
+    assert os.listdir() == ["home"]
+    assert load_store(tmp_path / "home" / "run").identical(scores)

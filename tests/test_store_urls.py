@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import traceback
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -24,7 +25,7 @@ from jdsim import DCKA, load_store, sweep
 X, Y, Z = triple()
 MANY = {step: X + gaussian(60, 20, seed=step) for step in range(8)}
 WANTED = cosines(DCKA(), MANY.values(), Z)
-# So small that most prepared values must be read back from the store, in several blocks.
+# So small that most prepared values must wait on disk, in several blocks.
 SMALL = "128KiB"
 
 
@@ -67,6 +68,59 @@ def test_a_url_never_becomes_a_local_folder(url, error, words):
     for call in (lambda: sweep(MANY, inputs=Z, store=url), lambda: load_store(url)):
         with pytest.raises(error, match=words):
             call()
+
+
+class Denied(Exception):
+    """As Google Cloud's driver answers a write to a public bucket."""
+
+    code = 401
+
+
+def mocked(protocol, **methods):
+    """A file system that has the files of `memory://`, and those methods."""
+    inner = type(fsspec.filesystem("memory"))
+    strip = classmethod(lambda _, path: inner._strip_protocol(path.rpartition("host")[2]))
+    driver = type("Mocked", (inner,), methods | {"_strip_protocol": strip})
+    fsspec.register_implementation(protocol, driver, clobber=True)
+
+
+def test_a_public_bucket_that_wants_a_login_to_write_serves_what_it_holds():
+    def put_file(*_):
+        raise Denied("Anonymous caller does not have storage.objects.create access")
+
+    mocked("public", put_file=put_file)
+    sweep(MANY, inputs=Z, store=f"memory://{(name := uuid.uuid4().hex)}")
+    assert_close(sweep(MANY, inputs=Z, store=f"public://host/{name}"), WANTED, 1e-5)
+    with pytest.raises(PermissionError, match="Anonymous caller"):
+        sweep({"new": Y}, inputs=Z, store=f"public://host/{name}")
+
+
+def test_a_failed_read_raises_its_own_error():
+    def cat_file(self, path, *_, **__):
+        if "scores" in path:
+            raise TimeoutError("the bucket is slow")
+        return b""
+
+    mocked("slow", cat_file=cat_file)
+    sweep(MANY, inputs=Z, store=f"memory://{(name := uuid.uuid4().hex)}")
+    with pytest.raises(TimeoutError, match="the bucket is slow"):
+        sweep(MANY, inputs=Z, store=f"slow://host/{name}")
+
+
+@pytest.mark.parametrize("protocol", ["nosuch", "empty", "quoting"])
+@pytest.mark.parametrize("secret", ["hunter2", "hun@ter/2"])
+def test_a_password_is_never_shown(protocol, secret):
+    url = f"{protocol}://user:{secret}@host/run"
+
+    def refuse(*_, **__):
+        raise ConnectionError(f"no answer from {url}")
+
+    mocked("empty", put_file=refuse)
+    mocked("quoting", ls=refuse)
+    for call in (lambda: sweep(MANY, inputs=Z, store=url), lambda: load_store(url)):
+        with pytest.raises((OSError, ValueError), match=r"user:\*\*\*@host") as caught:
+            call()
+        assert "hun" not in "".join(traceback.format_exception(caught.value))
 
 
 class Server:

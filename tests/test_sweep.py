@@ -1,5 +1,6 @@
 """Labels, laziness and the memory budget, on one device."""
 
+import re
 import shutil
 import weakref
 from collections import Counter
@@ -11,14 +12,12 @@ import numpy as np
 import pandas
 import pytest
 import xarray
-from cases import assert_close, expected, gaussian, networks, tolerance, triple
+from cases import assert_close, expected, gaussian, mesh_of, networks, tolerance, triple
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, sweep
 from jdsim.selftest import reference
 from jdsim.sweeps import programs
-from jdsim.sweeps.hosts import Hosts
-from jdsim.sweeps.plan import Plan
 
 X, Y, Z = triple()
 WIDE, OTHER, _ = networks(Z, 70, 20, seed=3)
@@ -124,7 +123,7 @@ def test_confounders_for_each_layer_and_each_model(lazy):
 def test_lazy_entries_are_read_once_and_dropped_even_when_tiled():
     layers = {step: np.tanh(X + gaussian(60, 20, seed=step)) for step in range(30)}
     lazy = OnDemand(layers)
-    budget = 1.05 * Plan(DCKA(), 2**20).needed_bytes(60, 20, 8, 4)
+    budget = 110_000  # barely enough for one layer
     assert_close(sweep(lazy, inputs=Z, memory=budget), table(DCKA(), layers, layers), 1e-5)
     assert lazy.reads == dict.fromkeys(layers, 1)
     assert lazy.most_alive <= 1
@@ -237,10 +236,14 @@ def test_wide_memory_maps_are_read_in_column_blocks(measure, tmp_path):
 @pytest.mark.slow
 def test_the_plan_bounds_what_the_compiler_allocates(measure, n, p, p0):
     x, own = (jax.ShapeDtypeStruct((n, w), np.float32) if w else None for w in (p, p0))
-    mesh = Hosts(jax.devices()[:1]).mesh
+    mesh = mesh_of(1)
     used = programs.prepare_each.lower(measure, mesh, [(x, own)], None).compile().memory_analysis()
     total = used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
-    assert total <= 0.75 * Plan(measure, 2**34).needed_bytes(n, p, p0, 4) <= 6 * total
+    layer, inputs = (np.broadcast_to(np.float32(0), (n, w)) if w else None for w in (p, p0))
+    # Preparing may take three quarters of the budget.
+    with pytest.raises(ValueError, match="would need about") as refusal:
+        sweep({"x": layer}, inputs=inputs, measure=measure, memory=total / 0.75)
+    assert 0.75 * float(re.search(r"about (\S+) MiB", str(refusal.value))[1]) * 2**20 <= 6 * total
 
 
 def test_what_cannot_fit_is_refused_before_any_work(tmp_path, work):
@@ -317,3 +320,10 @@ def test_one_large_layer_does_not_stand_for_all_of_a_lazy_mapping(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
     scores = sweep(OnDemand(layers), {0: layers[1]}, measure=CKA(), memory="256KiB")
     assert_close(scores[0], [reference.cka(layers[0], layers[1])], 1e-5)
+
+
+def test_a_table_that_cannot_fit_is_refused_before_any_layer_is_read():
+    lazy = OnDemand(dict.fromkeys(range(200_000), X))
+    with pytest.raises(ValueError, match="a table of 40,000,000,000 scores would need"):
+        sweep(lazy, measure=CKA())
+    assert sum(lazy.reads.values()) == 1

@@ -103,7 +103,9 @@ def baseline(
         factors = _mean_grams(map(layers_of, bar), networks, scratch, max_bytes)
         _warn_useless(factors)
         if out is not None:
-            factors = write_layers(Path(out), [factors], overwrite=overwrite, kind="baseline")
+            factors = write_layers(
+                Path(out).expanduser(), [factors], overwrite=overwrite, kind="baseline"
+            )
     return (outputs, factors) if capture_options.get("return_output") else factors
 
 
@@ -140,7 +142,7 @@ def _scratch(out: str | os.PathLike | None, overwrite: bool) -> Iterator[Path | 
     if out is None:
         yield None
         return
-    check_writable(Path(out), overwrite, "baseline")
+    check_writable(Path(out).expanduser(), overwrite, "baseline")
     with TemporaryDirectory(prefix=".partial-", dir=out, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 

@@ -183,7 +183,7 @@ class Capturer:
                 layer = standardized(layer) if self._standardize else layer
                 captured[name] = grouped(layer, self.groups) if _is_local(layer) else layer
         else:
-            captured = self._write(Path(out), overwrite, passes, record)
+            captured = self._write(Path(out).expanduser(), overwrite, passes, record)
         for notice in record.notices:
             warnings.warn(notice, stacklevel=3)
         if not self._wanted.return_output:

@@ -1,6 +1,5 @@
 """Run random copies of one model on the same examples."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,7 @@ from jdsim.capturing.capture import Capturer
 from jdsim.capturing.libraries import is_a, is_torch
 from jdsim.capturing.random_copies import untrained
 from jdsim.core.arguments import as_array
-from jdsim.sweeps.sources import digest
+from jdsim.core.checksum import checksum
 
 Randomize = Callable[[Any, PRNGKeyArray], Any]
 
@@ -77,16 +76,16 @@ class _SameEachTime:
 
     def __init__(self, source: Iterable) -> None:
         self._source = source
-        self._first: bytes | None = None
+        self._first: str | None = None
 
     def __iter__(self) -> Iterator:
-        hasher = hashlib.sha256()
+        seen = ""
         for batch in self._source:
             for array in _arrays(batch):
-                hasher.update(digest(as_array(array, "a batch")).encode())
+                seen = checksum(seen + checksum(as_array(array, "a batch")))
             yield batch
-        self._first = self._first or hasher.digest()
-        if hasher.digest() != self._first:
+        self._first = self._first or seen
+        if seen != self._first:
             raise ValueError(
                 "the data differed when it was read again, but all networks must see the same "
                 "examples in the same order. Turn off shuffling and random augmentation."

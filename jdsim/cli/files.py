@@ -11,15 +11,15 @@ import xarray
 from jdsim import io
 from jdsim.core.arguments import check_choice
 from jdsim.core.confounders import Confounders, map_members
+from jdsim.core.entries import gather
 from jdsim.core.measure import Measure
+from jdsim.core.sources import Archive, Source, in_memory
 from jdsim.io.csv_layer import read_lines, split_cells
 from jdsim.io.readers import reading
 from jdsim.stats.calibration import calibrate
 from jdsim.stats.diagnostics import LITTLE_KEPT, Diagnosis, diagnose
 from jdsim.stats.verdicts import assembled
-from jdsim.sweeps.entries import gather
-from jdsim.sweeps.preparing import Inspector
-from jdsim.sweeps.sources import Archive, Source, in_memory
+from jdsim.sweeps.reading import Inspector
 from jdsim.sweeps.sweep import sweep
 
 # A layer's name, the name of a measure, and the diagnosis.

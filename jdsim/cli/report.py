@@ -18,9 +18,9 @@ from rich.table import Table
 
 from jdsim import io
 from jdsim.cli.files import Diagnosed
+from jdsim.core.files import replacing
 from jdsim.stats import summary
 from jdsim.stats.diagnostics import LARGE_TOP_SHARE, Diagnosis
-from jdsim.sweeps.atomic import replacing
 
 _UNLIMITED_WIDTH = 10**6
 _IN_FULL = "", "_low", "_high", "_chance_high", "_calibrated", "_pvalue", "_adjusted_pvalue"

@@ -15,12 +15,12 @@ from jdsim.comparing.loading import Model
 from jdsim.comparing.passes import Capture, Passes
 from jdsim.core.arguments import as_matrix, width, working_dtype
 from jdsim.core.confounders import Confounders
+from jdsim.core.sources import Source, stand_in
 from jdsim.linalg.forms import Factor
 from jdsim.linalg.normalize import unit_centered
 from jdsim.linalg.subspaces import without
 from jdsim.measures.cka import CKA
 from jdsim.measures.deconfounded import Deconfounded
-from jdsim.sweeps.sources import Source, stand_in
 
 Confounder = Literal["baseline", "inputs", "previous"]
 

@@ -23,9 +23,9 @@ from jdsim.core.draws import check_draws, check_level, check_permutations, check
 from jdsim.core.engine import check_precision
 from jdsim.core.measure import Measure
 from jdsim.core.options import name_of
+from jdsim.core.sources import in_memory
 from jdsim.measures.cka import CKA
 from jdsim.measures.deconfounded import Deconfounded
-from jdsim.sweeps.sources import in_memory
 
 Layers = str | type | Iterable[str | type] | None
 

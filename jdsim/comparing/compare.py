@@ -22,13 +22,13 @@ from jdsim.comparing.text_tables import Column
 from jdsim.comparing.user_data import ROWS, Preprocess
 from jdsim.core.arguments import Data
 from jdsim.core.engine import Precision
+from jdsim.core.grid import Match
 from jdsim.core.measure import Measure
 from jdsim.core.memory import parse_memory
 from jdsim.linalg.devices import current_device, share_the_card
 from jdsim.stats.verdicts import assembled
-from jdsim.sweeps.grid import Match
-from jdsim.sweeps.place import Place
-from jdsim.sweeps.store import Store
+from jdsim.sweeps.store.place import Place
+from jdsim.sweeps.store.records import Store
 
 
 def compare(

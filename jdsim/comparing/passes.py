@@ -1,6 +1,5 @@
 """Run each model and its untrained copies on the examples, and keep their layers."""
 
-import hashlib
 import importlib.metadata
 import importlib.util
 import itertools
@@ -25,11 +24,13 @@ from jdsim.comparing.loading import Model
 from jdsim.comparing.model_kinds import word_embeddings
 from jdsim.comparing.user_data import main_array
 from jdsim.core.arguments import as_array
+from jdsim.core.checksum import checksum
+from jdsim.core.files import to_disk
+from jdsim.core.sources import Source, stand_in
 from jdsim.core.version import __version__
 from jdsim.io.layer_folder import is_intact, read_groups, read_index
 from jdsim.linalg.devices import to_numpy
-from jdsim.sweeps.place import Place
-from jdsim.sweeps.sources import Source, digest, stand_in, to_disk
+from jdsim.sweeps.store.place import Place
 
 # Layers stay in memory up to this share of what is free.
 _MEMORY_SHARE = 1 / 4
@@ -90,8 +91,10 @@ class Passes:
             name = None
             # An object's code or hooks may have changed, so only a model by name is cached.
             if self._store and model.config:
-                model.attrs["weights_sha256"] = _checksum(list(network.state_dict().values()))
-                name = _checksum([model.attrs["weights_sha256"], _text(model.config), _fed(model)])
+                model.attrs["weights_sha256"] = _tree_checksum(list(network.state_dict().values()))
+                name = _tree_checksum(
+                    [model.attrs["weights_sha256"], _text(model.config), _fed(model)]
+                )
             return self._capture(model, lambda: network, network, str(model.name), name)
 
     def untrained(
@@ -114,7 +117,7 @@ class Passes:
                 title, known[architecture] = f"untrained {model.name}", []
                 for i in self._bar(range(len(keys)), title):
                     parts = architecture, jax.random.key_data(keys[i])
-                    name = _checksum(parts) if self._store else None
+                    name = _tree_checksum(parts) if self._store else None
                     copy = self._capture(model, partial(draw, i), network, title, name)
                     known[architecture].append(copy)
                     draw.cache_clear()
@@ -149,7 +152,9 @@ class Passes:
         if model.kind != "text":
             return Capture(layers, self._arguments(model), groups)
         run = model.run.changed(layers=word_embeddings(like), axes=None, progress=False)
-        tables, _ = self._layers(model, run, get, title, name and _checksum([name, "embeddings"]))
+        tables, _ = self._layers(
+            model, run, get, title, name and _tree_checksum([name, "embeddings"])
+        )
         return Capture(layers, next(iter(tables.values())), groups)
 
     def _layers(
@@ -233,15 +238,17 @@ def _architecture(model: Model, copy: Any) -> str:
 
     trial = first(_TRIAL_ROWS_BY_NAME if model.config else _TRIAL_ROWS)
     run = model.run.changed(trial, standardize=False, order=None, progress=False)
-    return _checksum([run(copy), _fed(model)])
+    return _tree_checksum([run(copy), _fed(model)])
 
 
 def _fed(model: Model) -> str:
     """A checksum of all that decides a pass, but for the network."""
     if "data_sha256" not in model.attrs:
-        model.attrs["data_sha256"] = _checksum(list(map(_checksum, model.run.batches(None))))
+        model.attrs["data_sha256"] = _tree_checksum(
+            list(map(_tree_checksum, model.run.batches(None)))
+        )
     options = model.run.options | {"pool": model.pool, "progress": None}
-    return _checksum([model.attrs["data_sha256"], _text([options, versions()])])
+    return _tree_checksum([model.attrs["data_sha256"], _text([options, versions()])])
 
 
 def _text(settings: Any) -> str:
@@ -249,9 +256,9 @@ def _text(settings: Any) -> str:
     return json.dumps(settings, default=repr)
 
 
-def _checksum(tree: Any) -> str:
+def _tree_checksum(tree: Any) -> str:
     """Of all the arrays and plain values in a tree."""
     leaves = jax.tree.leaves(tree)
     arrays = (to_numpy(as_array(a, "a batch")) if hasattr(a, "shape") else a for a in leaves)
-    parts = (digest(a) if isinstance(a, np.ndarray) else repr(a) for a in arrays)
-    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
+    parts = (checksum(a) if isinstance(a, np.ndarray) else repr(a) for a in arrays)
+    return checksum(" ".join(parts))

@@ -13,8 +13,8 @@ from jaxtyping import Int
 from jdsim.capturing.baseline import gram_factor
 from jdsim.comparing.loading import Model
 from jdsim.comparing.passes import Capture
-from jdsim.sweeps.grid import Grid, Match
-from jdsim.sweeps.sources import Source
+from jdsim.core.grid import Grid, Match
+from jdsim.core.sources import Source
 
 
 @dataclass(frozen=True)

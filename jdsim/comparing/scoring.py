@@ -17,11 +17,11 @@ from jdsim.core.confounders import Confounders
 from jdsim.core.draws import draws_needed
 from jdsim.core.groups import Groups
 from jdsim.core.measure import Measure
+from jdsim.core.sources import Archive
 from jdsim.stats.chance import Network, null_tables
 from jdsim.stats.judging import best_chance, judge, prediction_bound
 from jdsim.stats.permutations import shuffled
-from jdsim.sweeps.place import Place
-from jdsim.sweeps.sources import Archive
+from jdsim.sweeps.store.place import Place
 from jdsim.sweeps.sweep import sweep
 
 Nulls = list[xarray.DataArray]

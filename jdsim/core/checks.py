@@ -1,6 +1,6 @@
 """Check the arguments of one call against each other and against the measure."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from jdsim.core.arguments import (
     width,
     working_dtype,
 )
-from jdsim.core.confounders import Confounders, map_named, members_of, once_each
+from jdsim.core.confounders import map_named, members_of, once_each
 from jdsim.core.costs import Sizes
 from jdsim.core.matrices import check_not_condensed
 from jdsim.core.prepared import Inputs, Prepared, PreparedInputs
@@ -140,62 +140,6 @@ def check_size(measure: Protocol, x: Checked, inputs: Inputs) -> None:
     """Refuse, from shapes alone, work that would pass the measure's `max_bytes`."""
     cost = measure.estimate_cost(len(x), width(x), width(inputs))
     cost.check(repr(measure), len(x), working_dtype(x).itemsize, measure.max_bytes)
-
-
-def by_name(
-    values: Mapping | Sequence,
-    values_name: str,
-    side: str,
-    names: list,
-    needed: Iterable,
-    listed_for: Sequence = (),
-) -> Mapping:
-    """One confounder for each of a side's `names`, as a mapping with all that are `needed`.
-
-    `listed_for` has the names of xs, if ys borrows a list of confounders that was made for those.
-    """
-    needed = list(needed)
-    if isinstance(values, Sequence):
-        if len(values) == len(listed_for) and set(needed) <= set(listed_for):
-            return dict(zip(listed_for, values, strict=True))
-        if moved := [
-            n for i, n in enumerate(names) if n in listed_for and listed_for.index(n) != i
-        ]:
-            raise ValueError(
-                f"{values_name} is a list, but {moved[0]!r} has one place in xs and another in ys. "
-                "Pass a mapping by name, or inputs_y."
-            )
-        if len(values) != len(names):
-            raise ValueError(
-                f"{values_name} lists {len(values)} confounders, but {side} has {len(names)} "
-                "entries. Pass one for each, or one array for all."
-            )
-        return dict(zip(names, values, strict=True))
-    keys = list(values)  # `in` would make a lazy mapping compute the value
-    if missing := [name for name in needed if name not in keys]:
-        raise ValueError(
-            f"{values_name} has no confounder for {side}[{missing[0]!r}]. Its keys are {keys}."
-        )
-    return values
-
-
-def for_each(
-    inputs: Data, inputs_name: str, side: str, names: list, listed_for: Sequence = ()
-) -> list[tuple[str, Data]]:
-    """The confounder of each named layer, with the name that errors give it."""
-    if isinstance(inputs, Confounders):
-        columns = [
-            for_each(member, inputs_name, side, names, listed_for) for member in inputs.members
-        ]
-        # The longest name is that of a member which differs between layers, if one does.
-        return [
-            (max((name for name, _ in row), key=len), Confounders(*(value for _, value in row)))
-            for row in zip(*columns, strict=True)
-        ]
-    if not isinstance(inputs, Mapping | Sequence):
-        return [(inputs_name, inputs)] * len(names)
-    named = by_name(inputs, inputs_name, side, names, names, listed_for)
-    return [(f"{inputs_name}[{name!r}]", named[name]) for name in names]
 
 
 def comparable(measure: Protocol, **values: Prepared) -> None:

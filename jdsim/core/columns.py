@@ -9,6 +9,7 @@ import numpy as np
 from jdsim.core.arguments import Checked, as_matrix, working_dtype
 from jdsim.core.data_kinds import Features
 from jdsim.linalg.column_sums import ColumnSum, add
+from jdsim.linalg.devices import to_numpy
 from jdsim.linalg.normalize import Mask
 
 MAX_BLOCK_COLUMNS = 4096
@@ -31,7 +32,7 @@ def sum_columns(
     With `pad`, zero columns fill up the last block, so that arrays of all widths share a program.
     """
     # The order of columns changes no score, so any order that needs no copy will do.
-    array = np.asarray(array) if pad else array
+    array = to_numpy(array) if pad else array
     flat = array.reshape(len(array), -1, order="A" if isinstance(array, np.ndarray) else "C")
     total = None
     for start in range(0, flat.shape[1], block_columns):

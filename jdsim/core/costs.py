@@ -43,8 +43,8 @@ class Cost(NamedTuple):
     counts_pairs: bool = False
     # What an error suggests in its place.
     instead: str = "a sample of the rows, or linear CKA or dCKA"
-    # Roughly the time of a layer that comes as its n×n matrix, where a sweep may choose that.
-    seconds: float = math.inf
+    # Whether a narrow layer may come as its n×n matrix, so that all widths share their programs.
+    takes_any_width: bool = False
 
     def total(self, n: int, columns: float) -> float:
         """All the numbers, when that many columns of data are on the device."""

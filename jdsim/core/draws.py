@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import jax
@@ -115,6 +115,7 @@ class Shuffles(Draws):
 
     # Whether the xs are shuffled, in place of the ys.
     of_x: bool = field(default=False, metadata={"static": True})
+    is_inverse: bool = False
 
     @classmethod
     def of(cls, key: object, count: int, name: str, n: int, groups: Groups | None) -> Self:
@@ -127,4 +128,10 @@ class Shuffles(Draws):
     def rows(self, index: Int[Array, ""] | int) -> Int[Array, " n"]:
         key = jax.random.fold_in(self.key, jnp.maximum(index, 1) - 1)
         order = self.groups.permutation(key) if self.groups else jax.random.permutation(key, self.n)
-        return jnp.where(index == 0, jnp.arange(self.n), order)
+        rows = jnp.arange(self.n)
+        order = jnp.where(self.is_inverse, rows.at[order].set(rows), order)
+        return jnp.where(index == 0, rows, order)
+
+    def as_shuffles_of_y(self) -> Self:
+        """They give the same scores where only the rows' pairing counts, and share one program."""
+        return replace(self, of_x=False, is_inverse=self.of_x)

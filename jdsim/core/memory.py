@@ -22,13 +22,17 @@ def parse_memory(memory: float | str | None, devices: list[jax.Device]) -> float
     """The budget of each device, in bytes."""
     if memory is None and devices[0].platform == "cpu":
         # CPU devices share the host's memory, also with the caller's arrays.
-        return min(psutil.virtual_memory().total / 2, address_space_left()) / len(devices)
+        return host_memory() / len(devices)
     if memory is None:
         return _FREE_SHARE * min(map(_free_bytes, devices))
     match = re.fullmatch(r"\s*(\d[\d.]*(?:e\+?\d+)?|inf)\s*([a-z]*)\s*", str(memory).lower())
     if not match or match[2] not in _UNITS or not float(match[1]) > 0:
         raise ValueError(f"memory={memory!r} is not a size. Pass bytes, or text such as '8GiB'.")
     return min(float(match[1]) * _UNITS[match[2]], 2.0**62)
+
+
+def host_memory() -> float:
+    return min(psutil.virtual_memory().total / 2, address_space_left())
 
 
 def _free_bytes(device: jax.Device) -> float:

@@ -1,6 +1,5 @@
 """A measure in words and as plain values: for the `attrs` of a result, and a store's keys."""
 
-import hashlib
 import json
 import numbers
 from dataclasses import fields
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jdsim.core.checksum import checksum
 from jdsim.core.protocol import Protocol, scoring_options
 from jdsim.core.version import __version__
 
@@ -68,7 +68,7 @@ def _phrase(option: tuple[str, Any]) -> str:
     text = str(value if isinstance(value, numbers.Real) else _plain(value))
     if isinstance(value, tuple) and len(text) > 24:
         # Such as a group for each row.
-        text = "#" + hashlib.sha256(text.encode()).hexdigest()[:6]
+        text = "#" + checksum(text)[:6]
     phrase = _PHRASES.get(name, name + "={}").format(text)
     return "1 direction removed" if phrase == "1 directions removed" else phrase
 

@@ -8,9 +8,9 @@ import numpy as np
 import xarray
 
 from jdsim.core.arguments import check_flags
+from jdsim.core.files import replacing
 from jdsim.io.folders import load_path, without_labels
 from jdsim.io.table_columns import Choices
-from jdsim.sweeps.atomic import replacing
 
 __all__ = ["load", "save"]
 
@@ -47,7 +47,7 @@ def load(
     """
     check_flags(header=False if header is None else header, labels=labels)
     choices = Choices(_listed(names), header, _listed(keep), _listed(drop))
-    loaded = load_path(Path(path), choices)
+    loaded = load_path(Path(path).expanduser(), choices)
     return loaded if labels else without_labels(loaded)
 
 
@@ -62,7 +62,7 @@ def save(scores: xarray.DataArray | xarray.Dataset, path: str | os.PathLike) -> 
     mix of numbers and text, become text. In CSV, a name that a spreadsheet would run as a formula
     gets a `'` in front.
     """
-    path = Path(path)
+    path = Path(path).expanduser()
     check_output(path, SCORE_FORMATS)
     is_netcdf = path.suffix.lower() == ".nc"
     if is_netcdf:
@@ -80,7 +80,11 @@ def save(scores: xarray.DataArray | xarray.Dataset, path: str | os.PathLike) -> 
         dims, titles = (
             list(_for_csv(np.array(a, object))) for a in (table.index.names, table.columns)
         )
-        table.to_csv(partial_file, na_rep="NaN", header=titles, index_label=dims)
+        options: dict = {"na_rep": "NaN", "header": titles, "index_label": dims}
+        # Python quotes a name with a carriage return only if the lines end with one too.
+        if "\r" in (text := table.to_csv(lineterminator="\n", **options)):
+            text = table.to_csv(lineterminator="\r\n", **options)
+        partial_file.write_text(text, "utf-8", newline="")
 
 
 def _check_netcdf_names(scores: xarray.DataArray | xarray.Dataset, path: Path) -> None:

@@ -12,7 +12,7 @@ from jaxtyping import Int
 from jdsim.core.confounders import Confounders, map_named
 from jdsim.core.matrices import holds_pairs
 from jdsim.core.row_labels import CondensedRDMs, as_text, indexes, is_default, some
-from jdsim.sweeps.sources import Archive, Source, stand_in
+from jdsim.core.sources import Archive, Source, stand_in
 
 
 class _Rows(NamedTuple):

@@ -3,10 +3,13 @@
 import difflib
 import fnmatch
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from jdsim.core.files import STORE_MARKER
+from jdsim.core.sources import Archive, Source, in_memory
 from jdsim.io import csv_layer
 from jdsim.io.labelled_files import read_netcdf, read_parquet
 from jdsim.io.layer_folder import INDEX, grouped, read_groups, read_index
@@ -16,14 +19,12 @@ from jdsim.io.one_row_arrays import stacked
 from jdsim.io.readers import (
     ARRAY_READERS,
     Contents,
-    Stored,
     check_numbers,
     pass_over,
     reading,
+    stored,
 )
 from jdsim.io.table_columns import Choices
-from jdsim.sweeps.sources import Archive, Source, in_memory
-from jdsim.sweeps.store import is_store
 
 _READERS = ARRAY_READERS | {
     **dict.fromkeys([".h5", ".hdf5"], read_hdf5),
@@ -101,7 +102,9 @@ def _members(folder: Path) -> dict[str, Path]:
     indexed = read_index(folder)
     listed = {folder / INDEX, *indexed.values()}
     visible = (p for p in folder.iterdir() if not p.name.startswith((".", "__")))
-    paths = sorted(path for path in visible if path not in listed and not is_store(path))
+    paths = sorted(
+        path for path in visible if path not in listed and not (path / STORE_MARKER).is_file()
+    )
     for kind in _KINDS:
         data = [path for path in paths if path.is_dir() or path.suffix.lower() in kind]
         if data or indexed:
@@ -124,10 +127,10 @@ def _load_file(path: Path, choices: Choices) -> Source | Archive:
         raise ValueError(f"{path} is not a {_FORMATS} file, or a folder of them.")
     with reading(path):
         contents = _table(path, choices) if suffix in _TABLES else _READERS[suffix](path)
-    if isinstance(contents, Stored):
+    if isinstance(contents, Source):
         return _source(path, str(path), contents)
     picked = _picked(path, list(contents), () if suffix in _TABLES else names)
-    others = [name for name in picked if contents[name].like.dtype.kind in "OSUT"]
+    others = [name for name in picked if contents[name].preview.dtype.kind in "OSUT"]
     others += [
         name
         for name in picked
@@ -144,22 +147,22 @@ def _load_file(path: Path, choices: Choices) -> Source | Archive:
     return Archive(sources)
 
 
-def _is_layer(stored: Stored, is_named: bool) -> bool:
+def _is_layer(found: Source, is_named: bool) -> bool:
     """MATLAB saves a single number as 1×1."""
-    return bool(stored.like.ndim) if is_named else stored.is_layer and stored.like.size > 1
+    return bool(found.preview.ndim) if is_named else found.is_layer and found.preview.size > 1
 
 
 def _table(path: Path, choices: Choices) -> Contents:
     if path.suffix.lower() == ".parquet":
         return read_parquet(path, choices)
     table = csv_layer.read_table(path, choices)
-    return Stored.of(lambda: table, table)
+    return stored(lambda: table, table)
 
 
-def _source(path: Path, name: str, stored: Stored) -> Source:
+def _source(path: Path, name: str, found: Source) -> Source:
     with reading(path):
-        check_numbers(stored.like)
-    return Source(name, reading(path)(stored.read), stored.like)
+        check_numbers(found.preview)
+    return replace(found, name=name, read=reading(path)(found.read))
 
 
 def _picked(path: Path, present: list[str], patterns: Sequence[str]) -> list[str]:

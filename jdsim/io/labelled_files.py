@@ -9,7 +9,8 @@ import pandas
 import xarray
 
 from jdsim.core.row_labels import is_default
-from jdsim.io.readers import Contents, Stored, Unsupported, pass_over
+from jdsim.core.sources import Source
+from jdsim.io.readers import Contents, Unsupported, pass_over, stored
 from jdsim.io.table_columns import Choices, feature_columns, is_id, row_labels
 
 
@@ -22,7 +23,7 @@ def read_netcdf(path: Path) -> Contents:
             return file[name].load()
 
     with opened() as file:
-        found = {str(name): Stored.of(partial(read, name), one) for name, one in file.items()}
+        found = {str(name): stored(partial(read, name), one) for name, one in file.items()}
     # This is what xarray calls a DataArray that has no name.
     return found.get("__xarray_dataarray_variable__", found)
 
@@ -70,8 +71,8 @@ def read_parquet(path: Path, choices: Choices) -> Contents:
         values = _stacked(table[wanted[0]]) if lists else table[wanted].to_numpy(np.float64)
         return pandas.DataFrame(values, row_labels(given))
 
-    def layer(wanted: list[str]) -> Stored:
-        return Stored.of(partial(read, wanted), read(wanted))
+    def layer(wanted: list[str]) -> Source:
+        return stored(partial(read, wanted), read(wanted))
 
     return {name: layer([name]) for name in lists} if lists[1:] else layer(kept)
 

@@ -1,7 +1,6 @@
 """A folder of `.npy` layers, with an index that keeps their names, their order and their groups."""
 
 import contextlib
-import hashlib
 import json
 import re
 import tempfile
@@ -16,6 +15,7 @@ from jaxtyping import Int, Shaped
 from numpy.lib import format as npy
 
 from jdsim.core.arguments import Data
+from jdsim.core.checksum import checksum
 from jdsim.core.groups import with_groups
 
 INDEX = "jdsim-layers.json"
@@ -69,7 +69,7 @@ def is_intact(folder: Path) -> bool:
     """Whether the folder has an index, and each layer still has the bytes that were written."""
     try:
         index = _index(folder)
-        return index["sha256"] == {name: _checksum(file) for name, file in index["layers"].items()}
+        return index["sha256"] == {name: checksum(file) for name, file in index["layers"].items()}
     except (OSError, ValueError, KeyError):
         return False
 
@@ -126,7 +126,7 @@ def write_layers(
                 edit(npy.open_memmap(Path(scratch, file), "r+"))
             if kept and _would_be_lost(kept["layers"][name], Path(scratch, file)):
                 raise _taken(folder, f"other values of {name}")
-        checksums = {name: _checksum(Path(scratch, file)) for name, file in files.items()}
+        checksums = {name: checksum(Path(scratch, file)) for name, file in files.items()}
         index = {"format": FORMAT, "layers": files, "kind": kind, "sha256": checksums}
         index["first_rows"] = start
         if (examples := groups()) is not None:
@@ -181,11 +181,6 @@ def _would_be_lost(earlier: Path, new: Path) -> bool:
         if _size(x.astype(float) - y) > _ROUNDING * _size(x):
             return True
     return False
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _file_name(number: int, name: str) -> str:

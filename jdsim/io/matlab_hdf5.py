@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,9 @@ import scipy.sparse
 
 from jdsim.core.matrices import condensed_rows
 from jdsim.core.row_labels import CondensedRDMs
+from jdsim.core.sources import Source, stand_in
 from jdsim.io.natural_order import natural
-from jdsim.io.readers import NOT_NUMBERS, Contents, Stored, Unsupported, leaves, pass_over
-from jdsim.sweeps.sources import stand_in
+from jdsim.io.readers import NOT_NUMBERS, Contents, Unsupported, leaves, pass_over, stored
 
 # Every other class, such as a string or a date, is stored as integers that mean nothing.
 _MATLAB_NUMBERS = re.compile(r"double|single|logical|u?int\d+")
@@ -37,7 +38,7 @@ def read_hdf5(path: Path, *, from_matlab: bool = False) -> Contents:
             # MATLAB writes its axes in reverse.
             return item[()].T if from_matlab else item[()]
 
-    def walk(group: Any, prefix: str, above: list) -> Iterator[tuple[str, Stored]]:
+    def walk(group: Any, prefix: str, above: list) -> Iterator[tuple[str, Source]]:
         """Unlike h5py's own `visit`, this follows links, and gives an array under each name."""
         for name in (name for name in group if not name.startswith("#")):
             key, item = prefix + name, group.get(name)
@@ -47,12 +48,12 @@ def read_hdf5(path: Path, *, from_matlab: bool = False) -> Contents:
             kind = np.asarray(item.attrs.get("MATLAB_class", "")).astype(str).item()
             is_numbers = not kind or _MATLAB_NUMBERS.fullmatch(kind)
             if "MATLAB_sparse" in item.attrs:
-                yield key, Stored(partial(read, key), stand_in(_sparse_shape(item), np.float64))
+                yield key, stored(partial(read, key), stand_in(_sparse_shape(item), np.float64))
             elif isinstance(item, h5py.Group) and kind in ("", "struct"):
                 yield from walk(item, f"{key}/", [*above, item])
             elif isinstance(item, h5py.Dataset) and is_numbers and "MATLAB_empty" not in item.attrs:
                 like = stand_in(item.shape or (), item.dtype)
-                yield key, Stored(partial(read, key), like.T if from_matlab else like)
+                yield key, stored(partial(read, key), like.T if from_matlab else like)
             else:
                 yield key, NOT_NUMBERS
 
@@ -89,7 +90,7 @@ def read_matlab(path: Path) -> Contents:
     try:
         if scipy.io.matlab.matfile_version(path)[0] == 2:
             return read_hdf5(path, from_matlab=True)
-        found = {name: Stored.of(partial(read, name), one) for name, one in variables().items()}
+        found = {name: stored(partial(read, name), one) for name, one in variables().items()}
     except scipy.io.matlab.MatReadError as error:
         raise ValueError(error) from None
     # Meadows saves `rdmutv` and `stimuli`, each followed by the participant if there are several.
@@ -118,20 +119,20 @@ def _fields(value: Any) -> Any:
     return structs if structs[1:] else structs[0]
 
 
-def _with_rsatoolbox_labels(found: dict[str, Stored]) -> dict[str, Stored]:
+def _with_rsatoolbox_labels(found: dict[str, Source]) -> dict[str, Source]:
     """Label the RDMs by the best descriptor that tells all conditions apart."""
     patterns = {key: one for key, one in found.items() if key.startswith("pattern_descriptors/")}
     if "dissimilarities" not in found or not patterns:
         return found
 
     def rank(key: str) -> tuple[bool, ...]:
-        is_numbers = patterns[key].like.dtype.kind not in "OSU"
+        is_numbers = patterns[key].preview.dtype.kind not in "OSU"
         return key.endswith("/index"), is_numbers, not key.endswith("/conds")
 
     candidates = (_conditions(patterns[key].read()) for key in sorted(patterns, key=rank))
-    n = condensed_rows(found["dissimilarities"].like.shape[-1])
+    n = condensed_rows(found["dissimilarities"].preview.shape[-1])
     best = next((one for one in candidates if one.is_unique and len(one) == n), None)
-    described = {key: one._replace(is_layer=False) for key, one in found.items()}
+    described = {key: replace(one, is_layer=False) for key, one in found.items()}
     return described | {"dissimilarities": _labelled(found["dissimilarities"], best)}
 
 
@@ -146,8 +147,8 @@ def _conditions(labels: np.ndarray) -> pandas.Index:
     return short if short.is_unique else index
 
 
-def _labelled(rdms: Stored, conditions: pandas.Index | None) -> Stored:
-    if conditions is None or len(conditions) != condensed_rows(rdms.like.shape[-1]):
+def _labelled(rdms: Source, conditions: pandas.Index | None) -> Source:
+    if conditions is None or len(conditions) != condensed_rows(rdms.preview.shape[-1]):
         return rdms
     labelled = partial(CondensedRDMs.of, conditions=conditions)
-    return Stored(lambda: labelled(rdms.read()), labelled(np.asarray(rdms.like)))
+    return stored(lambda: labelled(rdms.read()), labelled(np.asarray(rdms.preview)))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xarray
 
-from jdsim.sweeps.sources import Archive, Source, stand_in
+from jdsim.core.sources import Archive, Source, stand_in
 
 
 def stacked(folder: Path, files: Mapping[str, Source | Archive]) -> Archive | None:

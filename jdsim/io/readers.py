@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -18,8 +18,8 @@ import xarray
 
 from jdsim.core.arguments import Data, as_array
 from jdsim.core.row_labels import indexes
+from jdsim.core.sources import Source, npz_preview, stand_in
 from jdsim.io.natural_order import natural
-from jdsim.sweeps.sources import npz_preview, stand_in
 
 _DAMAGE = (
     *(ValueError, KeyError, EOFError, OSError, RuntimeError, IndexError),
@@ -34,29 +34,22 @@ _FLOAT8 = {
 }
 
 
-class Stored(NamedTuple):
-    """One array in a file. Each read opens the file anew, so that many entries hold none open."""
+def stored(read: Callable[[], Data], like: Any) -> Source:
+    """One array in a file. Each read opens the file anew, so that many entries hold none open.
 
-    read: Callable[[], Data]
-    # Of the same shape and dtype, but taking no memory.
-    like: np.ndarray | xarray.DataArray
-    # False for what only describes the layers. It can still be asked for by name.
-    is_layer: bool = True
-
-    @classmethod
-    def of(cls, read: Callable[[], Data], like: Any) -> "Stored":
-        """It keeps the row labels of `like`, so that they are checked before the row counts."""
-        dtype = like.to_numpy().dtype if hasattr(like, "columns") else like.dtype
-        preview, index = stand_in(like.shape, dtype), next(iter(indexes(like)), None)
-        if index is None:
-            return cls(read, preview)
-        return cls(read, xarray.DataArray(preview, {"dim_0": index.rename(None)}))
+    The preview keeps the row labels of `like`, so that they are checked before the row counts.
+    """
+    dtype = like.to_numpy().dtype if hasattr(like, "columns") else like.dtype
+    preview, index = stand_in(like.shape, dtype), next(iter(indexes(like)), None)
+    if index is None:
+        return Source("", read, preview)
+    return Source("", read, xarray.DataArray(preview, {"dim_0": index.rename(None)}))
 
 
-NOT_NUMBERS = Stored(lambda: None, np.array("not numbers"))
+NOT_NUMBERS = stored(lambda: None, np.array("not numbers"))
 
 # The one array of a file that has no names, or its arrays by name.
-Contents = Stored | dict[str, Stored]
+Contents = Source | dict[str, Source]
 
 
 class Unsupported(Exception):
@@ -82,7 +75,7 @@ def _npy(path: Path) -> Contents:
         return np.lib.format.open_memmap(path, mode="r")
 
     try:
-        return Stored.of(read, read())
+        return stored(read, read())
     except ValueError as error:
         if "Python objects" not in str(error):
             raise
@@ -103,7 +96,7 @@ def _npz(path: Path) -> Contents:
             return file[key]
 
     with open_file() as file:
-        return {key: Stored(partial(read, key), npz_preview(file, key)) for key in file}
+        return {key: stored(partial(read, key), npz_preview(file, key)) for key in file}
 
 
 def _safetensors(path: Path) -> Contents:
@@ -117,14 +110,14 @@ def _safetensors(path: Path) -> Contents:
             file.seek(header[key]["data_offsets"][0], 1)
             return np.fromfile(file, np.uint8, like.size).view(like.dtype).reshape(like.shape)
 
-    def one(key: str, view: Any) -> Stored:
+    def one(key: str, view: Any) -> Source:
         shape = view.get_shape()
         if view.get_dtype() in _FLOAT8:
             like = stand_in(shape, _FLOAT8[view.get_dtype()])
-            return Stored(partial(read_float8, key, like), like)
+            return stored(partial(read_float8, key, like), like)
         # Only a piece of a tensor tells its NumPy dtype.
         dtype = view[:1].dtype if shape and all(shape) else np.float32
-        return Stored(partial(read, key), stand_in(shape, dtype))
+        return stored(partial(read, key), stand_in(shape, dtype))
 
     with safetensors.safe_open(path, "np") as file:
         return {key: one(key, file.get_slice(key)) for key in natural(file.keys())}
@@ -151,11 +144,11 @@ def _torch(path: Path) -> Contents:
             )
         return dict(leaves(loaded, "", lambda value: isinstance(value, torch.Tensor)))
 
-    def one(name: str, value: Any) -> Stored:
+    def one(name: str, value: Any) -> Source:
         if not isinstance(value, torch.Tensor):
             return NOT_NUMBERS
         dtype = as_array(torch.zeros((), dtype=value.dtype), name).dtype
-        return Stored(lambda: as_array(load()[name], name), stand_in(tuple(value.shape), dtype))
+        return stored(lambda: as_array(load()[name], name), stand_in(tuple(value.shape), dtype))
 
     found = {name: one(name, value) for name, value in load().items()}
     return found[""] if list(found) == [""] and found[""] is not NOT_NUMBERS else found

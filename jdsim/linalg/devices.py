@@ -61,6 +61,10 @@ def spans_hosts(tree: Any) -> bool:
 def to_numpy(array: Any) -> np.ndarray:
     """The whole array on this host. If it spans hosts, all of them must make this call."""
     global _gathers
+    if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer):
+        # An array keeps the copy that NumPy gets of it, so ask a second one on the same buffers.
+        shards = [shard.data for shard in array.addressable_shards]
+        array = jax.make_array_from_single_device_arrays(array.shape, array.sharding, shards)
     if not spans_hosts(array):
         return np.asarray(array)
     _gathers += 1

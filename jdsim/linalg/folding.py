@@ -1,8 +1,9 @@
 """Fold an n×n matrix into a short vector, so that dot products estimate ⟨A, B⟩ without bias.
 
-The rows of its factor are shuffled, given random signs, cut into T tiles of b rows, and mixed
-across the tiles by a Hadamard matrix. The vector holds the T Grams of b×b. That takes about 2npb
-operations for a factor of n×p, and the vector's length is about n² / 2T. One tile is exact.
+The rows of its factor get random signs and are mixed in small groups by a Hadamard matrix, which
+spreads a few large entries over many. They are then shuffled, cut into T tiles of b rows, and mixed
+across the tiles. The vector holds the T Grams of b×b. That takes about 2npb operations for a factor
+of n×p, and the vector's length is about n² / 2T. One tile is exact.
 """
 
 import functools
@@ -37,74 +38,125 @@ class Tiling(NamedTuple):
 
     n: int
     tiles: int
+    # How many rows are mixed before they are dealt out.
+    group: int
     seed: int
 
     @classmethod
     def of(cls, n: int, length: float, seed: int) -> "Tiling":
         """The most tiles, a power of two, whose pairs of rows number at least `length`."""
         most = min(n * n / (2 * length), n / _MIN_TILE_ROWS)
-        return cls(n, 2 ** int(math.log2(max(most, 1))), seed)
+        tiles = 2 ** int(math.log2(max(most, 1)))
+        # One entry becomes group² small ones, so that two which collide move a score by less than
+        # its standard error.
+        group = 2 ** math.ceil(math.log2(2 * length**0.25)) if tiles > 1 else 1
+        return cls(n, tiles, group, seed)
+
+    @property
+    def rows(self) -> int:
+        """Those of the whole groups."""
+        return self.group * math.ceil(self.n / self.group)
 
     @property
     def height(self) -> int:
-        return 2 * math.ceil(self.n / self.tiles / 2)
+        return 2 * math.ceil(self.rows / self.tiles / 2)
 
     @property
     def length(self) -> int:
         """The size of a folded matrix."""
-        return self.tiles * self.height * (self.height + 3) // 2
+        return self.tiles * self.height * (self.height + 4) // 2
+
+
+class _Deal(NamedTuple):
+    row_signs: Float[np.ndarray, " rows"]
+    # The row in each place, and the place's sign, which is 0 for a spare one.
+    order: Int[np.ndarray, " places"]
+    signs: Float[np.ndarray, " places"]
 
 
 @functools.lru_cache(maxsize=8)
-def _rows_and_signs(tiling: Tiling) -> tuple[Int[np.ndarray, " m"], Float[np.ndarray, " m"]]:
-    """The row in each place, and its sign, which is 0 for a spare place."""
+def _deal(tiling: Tiling) -> _Deal:
     # Stored vectors must meet new ones, and only this generator's stream never changes.
     random = np.random.RandomState(tiling.seed)
     order = random.permutation(tiling.tiles * tiling.height).astype(np.int32)
-    signs = np.where(order < tiling.n, 2 * random.randint(2, size=len(order)) - 1, 0)
-    return np.minimum(order, tiling.n - 1), signs.astype(np.float32)
+    row_signs, signs = (2 * random.randint(2, size=(2, len(order))) - 1).astype(np.float32)
+    return _Deal(row_signs[: tiling.rows], order, signs * (order < tiling.rows))
 
 
-def _hadamard(bits: int) -> Float[np.ndarray, "size size"]:
-    return functools.reduce(
-        np.kron, [np.array([[1, 1], [1, -1]], "f")] * bits, np.ones((1, 1), "f")
-    )
-
-
-def _mixed(columns: Float[Array, "n p"], tiling: Tiling) -> Float[Array, "tiles height p"]:
-    """Each tile as a sum of all tiles with the signs of one row of the Hadamard matrix."""
-    rows, signs = _rows_and_signs(tiling)
-    mixed = columns.at[rows].get(mode="promise_in_bounds") * signs[:, None]
-    bits, done = tiling.tiles.bit_length() - 1, 0
+def _hadamard(size: int, stack: Float[Array, "size*k p"]) -> Float[Array, "size k*p"]:
+    """Each of `size` equal parts as a sum of all, with the signs of a row of Hadamard's matrix."""
+    bits, done = size.bit_length() - 1, 0
     for stages_left in range(math.ceil(bits / _MAX_HADAMARD_BITS), 0, -1):
         step = (bits - done) // stages_left
-        parts = mixed.reshape(2**done, 2**step, -1)
-        mixed = matmul(jnp.broadcast_to(_hadamard(step), (2**done, 2**step, 2**step)), parts)
+        signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]], "f")] * step)
+        parts = stack.reshape(2**done, 2**step, -1)
+        stack = matmul(jnp.broadcast_to(signs, (2**done, *signs.shape)), parts)
         done += step
-    return mixed.reshape(tiling.tiles, tiling.height, -1)
+    return stack.reshape(size, -1)
 
 
-def _mixed_grams(
-    left: Float[Array, "n p"], right: Float[Array, "n p"], tiling: Tiling
-) -> Float[Array, "tiles height height"]:
-    """The product of both sides' mixed tiles, summed over blocks of their columns."""
+def _whole_groups(columns: Float[Array, "n p"], tiling: Tiling) -> Float[Array, "rows p"]:
+    return jnp.pad(columns, ((0, tiling.rows - tiling.n), (0, 0)))
+
+
+def _mixed(
+    columns: Float[Array, "n p"], tiling: Tiling
+) -> tuple[Float[Array, "rows p"], Float[Array, "tiles height p"]]:
+    """The rows once they are mixed in groups, and once they are also mixed across the tiles."""
+    row_signs, order, signs = _deal(tiling)
+    signed = _whole_groups(columns, tiling) * (row_signs[:, None] / math.sqrt(tiling.group))
+    spread = _hadamard(tiling.group, signed).reshape(signed.shape)
+    dealt = spread.at[order % tiling.rows].get(mode="promise_in_bounds") * signs[:, None]
+    return spread, _hadamard(tiling.tiles, dealt).reshape(tiling.tiles, tiling.height, -1)
+
+
+class _Folded(NamedTuple):
+    grams: Float[Array, "tiles height height"]
+    # That of the matrix whose rows and columns are mixed in groups.
+    diagonal: Float[Array, " rows"]
+
+
+def _of_product(left: Float[Array, "n p"], right: Float[Array, "n p"], tiling: Tiling) -> _Folded:
+    """Of `left @ right.T`, summed over blocks of their columns."""
     width = left.shape[1]
     count = math.ceil(left.size / _BLOCK_ENTRIES) if platform().is_host else 1
     size = math.ceil(width / count)
 
-    def of_block(cut: Callable[[Array], Array]) -> Float[Array, "tiles height height"]:
-        mixed = _mixed(cut(left), tiling)
-        return row_products(mixed, mixed if right is left else _mixed(cut(right), tiling))
+    def of_block(cut: Callable[[Array], Array]) -> _Folded:
+        rows, tiles = _mixed(cut(left), tiling)
+        other_rows, other_tiles = (rows, tiles) if right is left else _mixed(cut(right), tiling)
+        return _Folded(row_products(tiles, other_tiles), jnp.sum(rows * other_rows, axis=1))
 
-    def add(index: Int[Array, ""], total: Array) -> Float[Array, "tiles height height"]:
+    def add(index: Int[Array, ""], total: _Folded) -> _Folded:
         start, _, is_new = window(index * size, size, width)
         take = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
-        return total + of_block(lambda x: jnp.where(is_new, take(x, axis=1), 0))
+        block = of_block(lambda x: jnp.where(is_new, take(x, axis=1), 0))
+        return jax.tree.map(jnp.add, total, block)
 
     if count <= 1:
         return of_block(lambda x: x)
-    zeros = jnp.zeros_like(left, shape=(tiling.tiles, tiling.height, tiling.height))
+    shapes = (tiling.tiles, tiling.height, tiling.height), tiling.rows
+    zeros = _Folded(*(jnp.zeros_like(left, shape=shape) for shape in shapes))
     return jax.lax.fori_loop(0, math.ceil(width / size), add, zeros)
+
+
+def _of_diagonal(entries: Float[Array, " n"], tiling: Tiling) -> _Folded:
+    """Of a diagonal matrix, which mixing turns into one small block for each group.
+
+    The product of rows i and j of Hadamard's matrix is its row i ^ j. So that is the sum which an
+    entry of a block holds, and the place to which it goes from tiles i and j.
+    """
+    (_, order, signs), group, height = _deal(tiling), tiling.group, tiling.height
+    places = np.argsort(order)[: tiling.rows].astype(np.int32).reshape(group, -1)
+    # Or the compiler would spend long on working out constants.
+    places, signs = jax.lax.optimization_barrier((places, signs[places]))
+    sums = _hadamard(group, _whole_groups(entries[:, None], tiling)) / group
+    blocks = sums[np.bitwise_xor.outer(*[np.arange(group)] * 2)] * signs[:, None] * signs
+    tile, row = jnp.divmod(places, height)
+    targets = ((tile[:, None] ^ tile) * height + row[:, None]) * height + row
+    added = jnp.zeros_like(sums, shape=tiling.tiles * height**2).at[targets].add(blocks)
+    grams = _hadamard(tiling.tiles, added).reshape(-1, height, height)
+    return _Folded(grams, jnp.tile(sums[0], group))
 
 
 def fold(form: Form, tiling: Tiling, mask: Mask = None, *, u_centered: bool = False) -> Vector:
@@ -116,21 +168,25 @@ def fold(form: Form, tiling: Tiling, mask: Mask = None, *, u_centered: bool = Fa
         left, right = form.matrix, jnp.eye(tiling.n, dtype=form.matrix.dtype)
     else:
         left, right = form.columns
-    grams, own = _mixed_grams(left, right, tiling), diagonal(form)
+    grams, own = folded = _of_product(left, right, tiling)
     if u_centered:
         # That takes e1ᵀ + 1eᵀ from the matrix, for a vector of row effects e, and its diagonal.
-        sums = matmul(left, right.sum(0)) - own
+        sums = matmul(left, right.sum(0)) - diagonal(form)
         effects = row_effects(sums, jnp.maximum(count_rows(left, mask), 3))
-        both = _mixed(keep_rows(jnp.stack([effects, jnp.ones_like(own)], 1), mask), tiling)
-        e, ones = both[:, :, None, 0], both[:, :, None, 1]
-        grams, own = grams - e * ones.mT - ones * e.mT, jnp.zeros_like(own)
+        both = keep_rows(jnp.stack([effects, jnp.ones_like(effects)], 1), mask)
+        removed = (
+            _of_product(both, both[:, ::-1], tiling),
+            _of_diagonal(diagonal(form) - 2 * both[:, 0], tiling),
+        )
+        grams, own = jax.tree.map(lambda whole, a, b: whole - a - b, folded, *removed)
 
-    # The matrix's own diagonal adds the same to every tile's, so the mean takes it out.
+    # The diagonal, which is kept exactly, adds the same to every tile's. The mean takes it out.
     diagonals = jnp.diagonal(grams, axis1=1, axis2=2)
     parts = (
         jax.vmap(fold_triangle)(grams) * math.sqrt(2 / tiling.tiles),
         (diagonals - diagonals.mean(0)) / math.sqrt(tiling.tiles),
-        jnp.pad(own, (0, diagonals.size - tiling.n)),
+        # Vectors from jdsim 0.2 are folded otherwise. More zeros give these another length.
+        jnp.pad(own, (0, 3 * diagonals.size // 2 - tiling.rows)),
     )
     return jnp.hstack([part.reshape(diagonals.size // 2, -1) for part in parts])
 

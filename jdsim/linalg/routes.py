@@ -25,12 +25,10 @@ class Platform(NamedTuple):
     # Iterating finds p eigenpairs sooner than one eigh of at least this size, and this many p.
     min_iterated_size: int = 512
     min_iterated_ratio: int = 5
-    # Operations a second in the products of a sweep.
+    # Operations a second in the products of a sweep, for the notice before a long one.
     product_rate: float = 1e11
-    # Seconds for an eigh of size n over n³, for one entry of a Gram, and to compile for one width.
-    eigh_seconds: float = 1.2e-10
-    entry_seconds: float = 2e-8
-    compile_seconds: float = 1.0
+    # Compiling for one more width takes as long as this many of them.
+    compile_operations: float = 1e11
     # A batch of larger n×n arrays spends more on getting fresh memory than it saves in calls.
     max_batched_rows: float = 600
     # A multiply-add takes this many times as long in a table's tiles as in one large product.
@@ -79,8 +77,6 @@ class Route(NamedTuple):
     is_factored: bool
     # None where nothing is projected.
     solver: Solver | None
-    # Roughly, for a dense route that "auto" chose. No other is weighed against compiling.
-    seconds: float = math.inf
 
 
 def choose(n: int, p: int, p0: int, *, method: Method, psd: bool, is_linear: bool = True) -> Route:
@@ -104,5 +100,4 @@ def choose(n: int, p: int, p0: int, *, method: Method, psd: bool, is_linear: boo
         return Route(True, ("iteration" if iterates else "eigh") if psd else None)
 
     solver: Solver = "eigh" if method == "lowrank" else method
-    seconds = costs.entry_seconds * n**2 + psd * costs.eigh_seconds * n**3
-    return Route(False, solver if psd else None, seconds if method == "auto" else math.inf)
+    return Route(False, solver if psd else None)

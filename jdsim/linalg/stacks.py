@@ -33,7 +33,9 @@ def in_cached_chunks(function: Callable) -> Callable:
         stacks = {i: leaf for i, leaf in enumerate(leaves) if flags[i]}
 
         def of_item(own: dict[int, Array]) -> Any:
-            return function(*structure.unflatten((dict(enumerate(leaves)) | own).values()))
+            return function(
+                *jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values())
+            )
 
         size = max(1, _CACHED_BYTES * count // max(stack.nbytes for stack in stacks.values()))
         results = jax.lax.platform_dependent(

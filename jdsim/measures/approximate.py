@@ -7,7 +7,7 @@ It checks every layer, and gives no score for one that it cannot hold to the bou
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +15,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jdsim import equations
+from jdsim.core import steps
 from jdsim.core.arguments import Checked, width
 from jdsim.core.confounders import Confounders, map_members, members_of
 from jdsim.core.costs import Cost
 from jdsim.core.embeddings import Embedded, Judged
 from jdsim.core.measure import Measure
-from jdsim.core.prepared import Prepared
+from jdsim.core.prepared import Inputs, Prepared
 from jdsim.core.protocol import Traits
 from jdsim.linalg.devices import on_one_blas_thread
 from jdsim.linalg.folding import Tiling, Vector, fold, sample_tiles
@@ -82,6 +83,18 @@ def refine(value: Prepared, finer: Sequence[Measure], prepare: Callable[[Any], P
     return value
 
 
+def within_bound(
+    ways: Sequence[Measure], x: Checked, confounder: Callable[[Measure], Inputs], mask: Mask
+) -> Prepared:
+    """A layer by the first way that keeps the bound. `confounder` prepares the inputs for a way."""
+
+    def prepare(way: Measure) -> Prepared:
+        inputs = with_threads_for(way, lambda: confounder(way))
+        return with_threads_for(way, lambda: steps.prepare(way, x, inputs, mask))
+
+    return refine(prepare(ways[0]), ways[1:], prepare)
+
+
 @dataclass(frozen=True, repr=False)
 class StandIn(Measure):
     """What the stand-ins share. Values of one class can be compared, whatever their `rank`."""
@@ -95,6 +108,8 @@ class StandIn(Measure):
     is_compact: bool = True
 
     symmetric = True
+    # Where a store keeps its values. It changes whenever new ones could not meet the old.
+    folder: ClassVar[str]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_bytes", self.measure.max_bytes)
@@ -167,6 +182,8 @@ class _LeadingInputs(NamedTuple):
 @dataclass(frozen=True, repr=False)
 class Folded(StandIn):
     """Linear CKA or dCKA from fingerprints. Folding is linear, so the vectors are regressed."""
+
+    folder = "folded-2"
 
     def tiling(self, n: int) -> Tiling:
         error = _FOLDING_SHARE * self.precision / _STANDARD_ERRORS
@@ -246,11 +263,11 @@ class Folded(StandIn):
         return self._traits(self._cost)
 
     def _cost(self, n: int, p: int, p0: int) -> Cost:
-        vectors = 10 * self.length(n) + 16 * n * (self.rank or 0)
+        vectors = 10 * self.length(n) + n * (16 * (self.rank or 0) + 3 * self.tiling(n).group)
         if not self.prepares_exactly:
             return Cost(vectors, is_dense=False, instead="a larger precision")
         exact = self.measure.estimate_cost(n, p, p0)
-        return exact._replace(square=exact.square + vectors, seconds=math.inf)
+        return exact._replace(square=exact.square + vectors, takes_any_width=False)
 
 
 def _on_diagonal(columns: Float[Array, "n p"]) -> Float[Array, ""]:
@@ -262,6 +279,8 @@ class Truncated(StandIn):
     """dCKA of tall layers by its exact route, on the confounder's leading directions alone."""
 
     measure: DCKA
+
+    folder = "truncated"
 
     def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[Any, Flag]:
         if self.rank is None:
@@ -288,7 +307,7 @@ class Truncated(StandIn):
 
     def _cost(self, n: int, p: int, p0: int) -> Cost:
         exact = self.measure.estimate_cost(n, p, min(p0, self.rank or p0))
-        return exact._replace(seconds=math.inf)
+        return exact._replace(takes_any_width=False)
 
 
 @dataclass(frozen=True, repr=False)
@@ -296,6 +315,8 @@ class Sampled(StandIn):
     """RSA or dRSA on the pairs of rows that share a tile, so that each row has as many."""
 
     measure: DistanceMeasure
+
+    folder = "sampled"
 
     @property
     def prepares_exactly(self) -> bool:

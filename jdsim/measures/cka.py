@@ -112,11 +112,11 @@ class KernelMeasure(Measure):
             weighs_rows_by_scale=self.kernel == "linear",
         )
 
-    def _dense_cost(self, n: int, arrays: int, seconds: float) -> Cost:
+    def _dense_cost(self, n: int, arrays: int, *, takes_any_width: bool = True) -> Cost:
         if self.kernel != "linear":
             instead = "kernel='linear' or a sample of the rows"
             return Cost(arrays * n * n, counts_pairs=self.kernel == "rbf", instead=instead)
-        return Cost(arrays * n * n, instead=NARROWER, seconds=seconds)
+        return Cost(arrays * n * n, instead=NARROWER, takes_any_width=takes_any_width)
 
 
 def call_kernel(kernel: Callable[[Array], Array], x: Float[Array, "n p"]) -> Float[Array, "n n"]:
@@ -153,7 +153,7 @@ class CKA(KernelMeasure):
         if route.is_factored:
             # The only square arrays are the products of two factors.
             return Cost(2 * p * p, copies=8, is_dense=False, instead=NARROWER)
-        return self._dense_cost(n, 4, route.seconds)
+        return self._dense_cost(n, 4)
 
     @property
     def min_rows(self) -> int:

@@ -1,6 +1,5 @@
 """Deconfounded centred kernel alignment."""
 
-import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, cast, get_args
@@ -220,7 +219,7 @@ class DCKA(KernelMeasure):
             return Cost(8 * (p + p0) ** 2, copies, is_dense=False, instead=NARROWER)
         # Beside an outlier, U-centred factors keep digits that a centred Gram loses.
         keeps_digits = self.debiased and not self.psd
-        return self._dense_cost(n, 7, math.inf if keeps_digits else route.seconds)
+        return self._dense_cost(n, 7, takes_any_width=self.method == "auto" and not keeps_digits)
 
     @property
     def min_rows(self) -> int:

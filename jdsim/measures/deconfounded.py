@@ -183,7 +183,7 @@ class Deconfounded(Measure):
         return larger._replace(
             copies=own.copies + 2,
             counts_pairs=inner.counts_pairs,
-            seconds=own.seconds + inner.seconds,
+            takes_any_width=own.takes_any_width and inner.takes_any_width,
         )
 
     @property

@@ -15,7 +15,7 @@ from jdsim.core.prepared import Inputs, Prepared
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.guards import is_traced, with_gradient_of
 from jdsim.linalg.normalize import Mask
-from jdsim.measures.approximate import StandIn, is_too_rough, refine, with_threads_for
+from jdsim.measures.approximate import is_too_rough, within_bound
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.precision import Ways, fingerprint_ways, is_within_max_bytes, takes
 
@@ -85,11 +85,7 @@ def fingerprint(
 
 
 def _within_bound(ways: Ways, x: Checked, inputs: Inputs, mask: Mask) -> Prepared:
-    def prepare(way: StandIn) -> Prepared:
-        confounder = with_threads_for(way, lambda: steps.prepare_inputs(way, inputs, mask))
-        return with_threads_for(way, lambda: steps.prepare(way, x, confounder, mask))
-
-    return refine(prepare(ways[0]), ways[1:], prepare)
+    return within_bound(ways, x, lambda way: steps.prepare_inputs(way, inputs, mask), mask)
 
 
 @steps.step

@@ -1,8 +1,7 @@
 """Many representations against many: one preparation each, then products."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import partial
-from operator import itemgetter
+from functools import cache, partial
 from typing import NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ from jdsim.core.arguments import Data, arrays_of, as_array, from_cuda
 from jdsim.core.checks import Operand, check_measure
 from jdsim.core.confounders import identity
 from jdsim.core.engine import Precision
+from jdsim.core.entries import for_each
 from jdsim.core.matrices import is_stack
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
@@ -22,7 +22,7 @@ from jdsim.core.stacking import Stack
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.guards import is_traced
 from jdsim.linalg.normalize import Mask
-from jdsim.measures.approximate import is_too_rough, with_threads_for
+from jdsim.measures.approximate import is_too_rough, within_bound
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.precision import Job, Ways, is_within_max_bytes, quickest_ways
 
@@ -103,21 +103,20 @@ def _quickest_ways(measure: Measure, bound: float, operands: list[Operand], coun
 
 def _within_bound(ways: Ways, operands: list[Operand], mask: Mask) -> list[Stack]:
     """Each layer by the first way that keeps the bound, or nothing if some layer has none."""
-    done, left = [], list(range(len(operands)))
-    for way in ways:
-        stacks = with_threads_for(way, partial(_prepare, way, [operands[i] for i in left], mask))
-        indices, left = left, []
-        for members, values in stacks:
-            if is_traced(values):
+    ready = checks.on_device(ways[0], operands, mask)
+    values = {}
+    for members in stacking.groups(identity(operand.inputs) for operand in ready):
+        confounder = cache(
+            partial(steps.prepare_inputs, inputs=ready[members[0]].inputs, mask=mask)
+        )
+        for index in members:
+            value = within_bound(ways, ready[index].data, confounder, mask)
+            if is_traced(value) or is_too_rough(value):
                 return []
-            own, is_rough = np.take(indices, members), np.asarray(is_too_rough(values))
-            left += own[is_rough].tolist()
-            kept = jax.tree.map(itemgetter(~is_rough), values) if is_rough.any() else values
-            done += [] if is_rough.all() else [Stack(tuple(own[~is_rough].tolist()), kept)]
-        if not left:
-            return done
-        left.sort()
-    return []
+            values[index] = value
+    layouts = (tuple(map(np.shape, jax.tree.leaves(values[i]))) for i in range(len(ready)))
+    stack = jax.jit(steps.stacked)
+    return [Stack(own, stack([values[i] for i in own])) for own in stacking.groups(layouts)]
 
 
 def _operands(
@@ -140,7 +139,7 @@ def _operands(
     named = dict(arrays_of(many, name)) if isinstance(many, Mapping) else dict(enumerate(many))
     if not named:
         raise ValueError(f"{name} is empty. Pass at least one representation.")
-    confounders = checks.for_each(inputs, inputs_name, name, list(named), listed_for)
+    confounders = for_each(inputs, inputs_name, name, list(named), listed_for)
     pairs = zip(named.items(), confounders, strict=True)
     return [Operand(f"{name}[{key!r}]", x, *confounder) for (key, x), confounder in pairs]
 

@@ -41,8 +41,8 @@ _SAMPLED_ROWS, _SAMPLED_RANK = 256, 64
 # In the time that a product takes for so many operations: a pass over one number, a sort of one,
 # and an eigh over its size cubed.
 _PASS, _SORT, _EIGH = 150, 5000, 12
-# The layers along one edge of a block, which share the work of forming their tiles.
-_EDGE = 128
+# The layers along one side of a block, which share the work of forming their tiles.
+_SIDE = 128
 
 
 class Job(NamedTuple):
@@ -91,9 +91,9 @@ def quickest_ways(
     def quickest(choices: list[Ways]) -> Ways:
         if not any(choices):
             return ()
-        limit = _MARGIN * seconds(measure, job) if fits(measure) else math.inf
-        times = {ways: seconds(ways[0], job) for ways in choices if ways and fits(ways[0])}
-        return min((w for w in times if times[w] < limit), key=times.__getitem__, default=())
+        limit = _MARGIN * operations(measure, job) if fits(measure) else math.inf
+        counts = {ways: operations(ways[0], job) for ways in choices if ways and fits(ways[0])}
+        return min((w for w in counts if counts[w] < limit), key=counts.__getitem__, default=())
 
     ways = quickest(choices)
     if ways and ways[0].rank and any(_is_flat(z, ways[0].rank) for z in members_of(inputs[0])):
@@ -136,8 +136,8 @@ def _is_flat(z: Data, rank: int) -> bool:
     return bool(squares[:-_SAMPLED_RANK].sum() > _FLAT_SHARE**2 * squares.sum())
 
 
-def seconds(measure: Measure, job: Job) -> float:
-    """The time on one device, without compiling, for a measure that is a cosine."""
+def operations(measure: Measure, job: Job) -> float:
+    """Those of a whole table, for a measure that is a cosine."""
     n, total = job.layers[0].n, 0.0
     for sizes, count in Counter(job.layers).items():
         for_inputs, for_layer = _operations(measure, *sizes[:3])
@@ -148,14 +148,20 @@ def seconds(measure: Measure, job: Job) -> float:
         total += 2 * job.cells * n * n
     else:
         p = np.mean([s.p + (not getattr(measure, "psd", True)) * s.p0 for s in job.layers])
-        formed = max(len(job.layers), 2 * job.cells / _EDGE)
+        formed = max(len(job.layers), 2 * job.cells / _SIDE)
         by_tiles = platform().tile_slowdown * n * n * (formed * p + job.cells)
         total += min(2 * job.cells * n * p * p, by_tiles)
-    return float(total / platform().product_rate)
+    return float(total)
 
 
-def layer_seconds(measure: Measure, sizes: Sizes) -> float:
-    return _operations(measure, *sizes[:3])[1] / platform().product_rate
+def layer_operations(measure: Measure, sizes: Sizes) -> float:
+    return _operations(measure, *sizes[:3])[1]
+
+
+def dense_operations(measure: Measure, n: int) -> float:
+    """To prepare a layer that comes as its n×n matrix."""
+    projects = measure.deconfounded and getattr(measure, "psd", True)
+    return n * n * (8 * _PASS + projects * _EIGH * n)
 
 
 def _operations(measure: Measure, n: int, p: int, p0: int) -> tuple[float, float]:
@@ -167,7 +173,7 @@ def _operations(measure: Measure, n: int, p: int, p0: int) -> tuple[float, float
         return n * n * (p0 + 4 * _PASS) * bool(p0), n * n * (p + 8 * _PASS + sorts * _SORT / 2)
     projects = measure.deconfounded and getattr(measure, "psd", True)
     if measure.estimate_cost(n, p, p0).is_dense:
-        return n * n * p0, n * n * (p + 8 * _PASS + projects * _EIGH * n)
+        return n * n * p0, n * n * p + dense_operations(measure, n)
     if not projects:
         return _PASS * n * p0, n * (_PASS * p + 2 * (p + p0) ** 2)
     size = min(n, p0)

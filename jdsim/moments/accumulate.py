@@ -24,16 +24,16 @@ from jdsim.core.arguments import (
 )
 from jdsim.core.checks import check_measure
 from jdsim.core.conversion import for_device
+from jdsim.core.entries import Request, gather
+from jdsim.core.grid import Match
 from jdsim.core.measure import Measure
 from jdsim.core.row_labels import RowLabels
+from jdsim.core.sources import stand_in
 from jdsim.linalg.normalize import Mask
 from jdsim.linalg.sharding import compiled
 from jdsim.measures.dcka import DCKA
 from jdsim.moments import sums
 from jdsim.moments.scores import Contents, scores
-from jdsim.sweeps.entries import Request, gather
-from jdsim.sweeps.grid import Match
-from jdsim.sweeps.sources import stand_in
 
 # A sum and its rounding, in the old state, the batch and the new state.
 _STATE_COPIES = 6

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jdsim.core import engine, steps
 from jdsim.core.confounders import Confounders
+from jdsim.core.grid import Grid
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
 from jdsim.linalg.decompose import ridged_root, solve_triangular
@@ -19,7 +20,6 @@ from jdsim.linalg.routes import platform
 from jdsim.linalg.sharding import compiled
 from jdsim.measures.cka import CKA
 from jdsim.moments import sums
-from jdsim.sweeps.grid import Grid
 
 Group = tuple[int, ...]
 

@@ -13,13 +13,13 @@ from tqdm.auto import tqdm
 
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked
 from jdsim.core.conversion import fits_float32, for_device, offsets, without
+from jdsim.core.grid import Match, warn_undefined
 from jdsim.core.measure import Measure
 from jdsim.core.options import attributes
 from jdsim.linalg.devices import to_numpy
 from jdsim.measures.dcka import DCKA
 from jdsim.moments import accumulate
 from jdsim.moments.scores import Contents, scores
-from jdsim.sweeps.grid import Match, warn_undefined
 
 if TYPE_CHECKING:
     import xarray

@@ -7,7 +7,7 @@ error of mean(h) is at most 2 sd(h) / √n. The tests here are written as measur
 p-values are computed as tables of scores are.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,35 +31,29 @@ from jdsim.linalg.products import matmul
 from jdsim.linalg.regression import fitted_mixture, subtract, subtract_mean
 from jdsim.measures.cka import KernelMeasure
 from jdsim.measures.rsa import DRSA
-from jdsim.sweeps.resampling import Resampler
+from jdsim.sweeps.draws import Drawn
 
 # A layer follows its confounder if the p-value of their product is under this.
 _FOLLOWS = 0.01
 
 
-def valid_test(
-    resampler: Resampler, shuffles: Shuffles, table_of: Callable[[Measure], Any]
-) -> tuple[Shuffles, Any]:
-    """The shuffles to make, and any further p-value that each cell must reach.
-
-    `table_of` scores the resampler's cells with the measure that it is given.
-    """
-    measure, groups = resampler.plan.measure, resampler.groups
+def valid_test(drawn: Drawn, shuffles: Shuffles) -> tuple[Shuffles, Any]:
+    """The shuffles to make, and any further p-value that each cell must reach."""
+    measure, groups = drawn.measure, drawn.groups
     if not measure.deconfounded:
         return shuffles, None
     of_row = tuple(groups.of_row.tolist()) if groups else None
     if _has_test(measure):
-        return shuffles, table_of(_Beyond(measure, of_row))
+        return shuffles, drawn.scores(None, _Beyond(measure, of_row))[0]
 
     # Shuffles alone are exact for a side that is unrelated to the confounder.
-    flags = table_of(_Follows(measure, of_row))
+    flags = drawn.scores(None, _Follows(measure, of_row))[0]
     x_follows, y_follows = flags % 2 == 1, flags >= 2
     if known(flags) is None:
         return shuffles, jnp.where(y_follows, jnp.nan, 0)
     if x_follows.any() and y_follows.any():
-        entries, xs, ys, *_ = resampler.request
-        x = entries[xs[np.atleast_2d(x_follows).any(1).argmax()]].data.name
-        y = entries[ys[np.atleast_2d(y_follows).any(0).argmax()]].data.name
+        x = drawn.names[0][np.atleast_2d(x_follows).any(1).argmax()]
+        y = drawn.names[1][np.atleast_2d(y_follows).any(0).argmax()]
         raise ValueError(
             f"{x} and {y} both follow the confounder, so under {measure} they would beat shuffled "
             "rows even if they shared nothing else. Judge them against untrained networks, with "

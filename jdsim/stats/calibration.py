@@ -11,13 +11,14 @@ from jaxtyping import Float, PRNGKeyArray
 
 from jdsim.core.arguments import Data, check_choice
 from jdsim.core.draws import as_key, check_permutations
+from jdsim.core.grid import Match, warn_undefined
 from jdsim.core.measure import Measure
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.beyond import valid_test
 from jdsim.stats.judging import best_chance, judge
-from jdsim.stats.permutations import labelled, resampling
-from jdsim.sweeps.grid import Match, warn_undefined
-from jdsim.sweeps.place import Where
+from jdsim.sweeps.draws import DrawnTable
+from jdsim.sweeps.run import started
+from jdsim.sweeps.store.place import Where
 
 Summary = Callable[[np.ndarray], Any]
 
@@ -80,18 +81,15 @@ def calibrate(
     check_permutations(permutations, level)
     if not callable(summary):
         check_choice("summary", summary, _SUMMARIES, ", or a function of the table")
-    sides = xs, ys, inputs, inputs_y
-    with resampling(sides, measure, groups, memory, store, match, mesh) as resampler:
-        shuffles = resampler.shuffles(key, permutations)
-        shuffles, beyond = valid_test(
-            resampler, shuffles, lambda test: resampler.table(None, test)[0]
-        )
-        tables = resampler.table(shuffles, None, store, progress)
-    warn_undefined(resampler.undefined(tables[0]))
+    with started((xs, ys, inputs, inputs_y), measure, match, mesh, memory, store, progress) as run:
+        drawn = DrawnTable(run, groups)
+        shuffles, beyond = valid_test(drawn, drawn.shuffles(key, permutations))
+        tables = drawn.scores(shuffles)
+    warn_undefined(drawn.undefined(tables[0]))
 
-    scores, highest = labelled(resampler, tables), measure.score_range[1]
+    scores, highest = drawn.labelled(tables), measure.score_range[1]
     score, null = scores.isel(draw=0), scores.isel(draw=slice(1, None))
-    other_test = None if beyond is None else resampler.request.grid.arrange(np.asarray(beyond))
+    other_test = None if beyond is None else drawn.grid.arrange(np.asarray(beyond))
     options: Any = {"level": level, "highest": highest, "other_test": other_test}
     cells = judge(score, null, **options).assign(best_chance(score, null, **options))
 

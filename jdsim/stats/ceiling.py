@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from jdsim.core import checks, steps
 from jdsim.core.arguments import Data, arrays_of
 from jdsim.core.confounders import once_each
+from jdsim.core.entries import for_each
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
 from jdsim.equations import alignment
@@ -67,7 +68,7 @@ def noise_ceiling(subjects: Data, inputs: Data = None, *, measure: Measure) -> N
     )
     if len(named) < 2:
         raise ValueError(f"a noise ceiling needs at least 2 subjects, but got {len(named)}.")
-    confounders = checks.for_each(
+    confounders = for_each(
         inputs if measure.deconfounded else None, "inputs", "subjects", list(named)
     )
     pairs = zip(named.items(), confounders, strict=True)

@@ -13,6 +13,7 @@ from jdsim.core import steps
 from jdsim.core.arguments import Data, check_fits
 from jdsim.core.checks import Operand, check_measure
 from jdsim.core.measure import Measure
+from jdsim.core.sources import in_memory
 from jdsim.equations import residual, slope
 from jdsim.linalg.centering import double_center, u_center, u_centered_rows
 from jdsim.linalg.decompose import eigh
@@ -26,7 +27,7 @@ from jdsim.linalg.regression import Regression, regressor, subtract_mean
 from jdsim.linalg.sharding import compiled
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.records import describe, is_known
-from jdsim.sweeps.resampling import Resampler
+from jdsim.sweeps.draws import DrawnPair
 
 # Under this, float32 no longer gives a score to 1e-5.
 LITTLE_KEPT = 0.01
@@ -118,14 +119,13 @@ def diagnose(
         raise ValueError(
             f"{measure} has no regression to diagnose. Pass DCKA(), DRSA() or Deconfounded(...)."
         )
-    entry = Resampler.of(measure, [Operand("x", x, "inputs", inputs)], memory, groups=False)
+    entry = DrawnPair(measure, [Operand("x", x, "inputs", inputs)], memory, groups=False)
     (n, p, p0, itemsize), limit = entry.sizes[0], min(entry.plan.memory, measure.max_bytes)
     entry.plan.check("x", n, p, p0, itemsize)
     if measure.estimate_cost(n, p, p0).is_dense:
         needed, limits = _DENSE_ARRAYS * n**2 * itemsize, "memory and the measure's max_bytes"
         check_fits("diagnose", n, needed, limit, "a sample of the rows", limits)
-    (layer,), (confounder,), _ = entry.load([0])
-    return _diagnose(measure, layer, confounder)
+    return _diagnose(measure, *map(entry.load, (in_memory("x", x), in_memory("inputs", inputs))))
 
 
 @compiled(0)

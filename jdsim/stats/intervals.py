@@ -18,7 +18,7 @@ from jdsim.linalg.devices import on_own_device
 from jdsim.measures.dcka import DCKA
 from jdsim.stats.influence import score_and_influence
 from jdsim.stats.records import describe
-from jdsim.sweeps.resampling import Resampler
+from jdsim.sweeps.draws import DrawnPair
 
 if TYPE_CHECKING:
     import xarray
@@ -94,21 +94,21 @@ def interval(
     """
     check_level(level)
     check_choice("method", method, ["halves", "influence"])
-    resampler = Resampler.of(measure, two_operands(x, y, inputs, inputs_y), memory, groups)
-    grouped = resampler.groups
-    check_halvable("x", resampler.n, grouped)
+    pair = DrawnPair(measure, two_operands(x, y, inputs, inputs_y), memory, groups)
+    grouped = pair.groups
+    check_halvable("x", pair.n, grouped)
     count = grouped.effective_count if grouped else math.inf
     if method == "influence":
         value, effects = score_and_influence(x, y, inputs, inputs_y, measure)
-        samples, count = effects[:0], min(count, resampler.n)
+        samples, count = effects[:0], min(count, pair.n)
         if grouped:
             effects = jax.ops.segment_sum(effects, grouped.of_row, len(grouped.sizes))
         error = jnp.sqrt(jnp.sum(effects**2) * count / (count - 1))
         reach = _critical_value(level, math.inf, count) * error
     else:
         check_resamples(resamples)
-        samples = resampler.cell(resampler.halves(key, resamples))
-        (value,) = resampler.cell(None)
+        samples = pair.scores(pair.halves(key, resamples))
+        (value,) = pair.scores(None)
         error = _standard_error(samples[::2], samples[1::2])
         reach = _critical_value(level, resamples // 2, count) * error
     low, high = jnp.clip(jnp.stack([value - reach, value + reach]), *measure.score_range)

@@ -2,32 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.sharding import Mesh
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jdsim.core.arguments import Data
-from jdsim.core.checks import check_measure, two_operands
+from jdsim.core.checks import two_operands
 from jdsim.core.draws import as_key, check_draws, check_permutations
+from jdsim.core.grid import Match
 from jdsim.core.measure import Measure
-from jdsim.core.options import attributes
 from jdsim.linalg.devices import on_own_device
 from jdsim.measures.dcka import DCKA
 from jdsim.stats import judging
 from jdsim.stats.beyond import valid_test
 from jdsim.stats.records import describe
-from jdsim.sweeps.grid import Match
-from jdsim.sweeps.place import Where
-from jdsim.sweeps.plan import Plan
-from jdsim.sweeps.resampling import Resampler
-from jdsim.sweeps.starting import Sides, common_budget, hosts_and_request, workspace
+from jdsim.sweeps.draws import DrawnPair, DrawnTable
+from jdsim.sweeps.run import started
+from jdsim.sweeps.store.place import Where
 
 if TYPE_CHECKING:
     import xarray
@@ -97,11 +92,9 @@ def permutation_test(
     """
     key = as_key(key)
     check_permutations(resamples, 0.95, "resamples")
-    resampler = Resampler.of(measure, two_operands(x, y, inputs, inputs_y), memory, groups)
-    shuffles, beyond = valid_test(
-        resampler, resampler.shuffles(key, resamples), lambda test: resampler.cell(None, test)[0]
-    )
-    return _result(resampler.cell(shuffles), 0.0 if beyond is None else beyond)
+    pair = DrawnPair(measure, two_operands(x, y, inputs, inputs_y), memory, groups)
+    shuffles, beyond = valid_test(pair, pair.shuffles(key, resamples))
+    return _result(pair.scores(shuffles), 0.0 if beyond is None else beyond)
 
 
 @jax.jit
@@ -129,33 +122,7 @@ def shuffled(
 ) -> xarray.DataArray:
     """The null of `calibrate`: the table of `sweep` under each shuffle, along a last dim `draw`."""
     check_draws("permutations", permutations, 1, "for a null")
-    sides = xs, ys, inputs, inputs_y
-    with resampling(sides, measure, groups, memory, store, match) as resampler:
-        shuffles = replace(resampler.shuffles(key, permutations), of_x=of_x)
-        tables = resampler.table(shuffles, None, store, progress)
-    return labelled(resampler, tables[1:])
-
-
-@contextmanager
-def resampling(
-    sides: Sides,
-    measure: Measure,
-    groups: Data,
-    memory: float | str | None,
-    store: Where | None,
-    match: Match = None,
-    mesh: Mesh | None = None,
-) -> Iterator[Resampler]:
-    """All arguments are as for `sweep`."""
-    check_measure(measure)
-    hosts, request = hosts_and_request(sides, measure, match, mesh, store)
-    plan = Plan(measure, common_budget(hosts, memory))
-    with workspace(hosts, measure) as scratch:
-        yield Resampler(request, plan, hosts, scratch, groups)
-
-
-def labelled(resampler: Resampler, tables: Float[np.ndarray, "draws xs ys"]) -> xarray.DataArray:
-    grid = resampler.request.grid
-    arranged = np.stack(list(map(grid.arrange, tables)), axis=-1)
-    first = grid.label(arranged[..., 0], attributes(resampler.plan.measure, resampler.n))
-    return first.expand_dims(draw=len(tables), axis=-1).copy(data=arranged)
+    with started((xs, ys, inputs, inputs_y), measure, match, None, memory, store, progress) as run:
+        drawn = DrawnTable(run, groups)
+        shuffles = replace(drawn.shuffles(key, permutations), of_x=of_x)
+        return drawn.labelled(drawn.scores(shuffles)[1:])

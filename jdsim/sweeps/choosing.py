@@ -5,34 +5,23 @@ from dataclasses import replace
 
 from jdsim.core.costs import Sizes
 from jdsim.core.engine import bound_of
+from jdsim.core.entries import Request
 from jdsim.core.prepared import PreparedInputs
-from jdsim.measures.precision import Job, Ways, quickest_ways, seconds
-from jdsim.sweeps.entries import Request
-from jdsim.sweeps.hosts import Hosts
+from jdsim.linalg.routes import platform
+from jdsim.measures.precision import Job, Ways, operations, quickest_ways
 from jdsim.sweeps.placement import Placement, Split, Spread
-from jdsim.sweeps.plan import Plan
-from jdsim.sweeps.preparing import Inspector
+from jdsim.sweeps.run import Run
 
 _LONG_SECONDS = 600
 _SUGGESTED_PRECISION = 0.01
 
 
-def previewed(request: Request, inspector: Inspector) -> list[Sizes | None]:
-    """The sizes of each entry, or None where only reading can tell."""
-    entries = request.entries
-    return [None if e.data.is_opaque else inspector.sizes(e, e.data.preview) for e in entries]
+def choose(run: Run, previews: list[Sizes | None], *, exactly: bool) -> Placement:
+    """The way to the scores, and how it uses the devices. Work that cannot fit is refused.
 
-
-def choose(
-    request: Request,
-    previews: list[Sizes | None],
-    inspector: Inspector,
-    plan: Plan,
-    hosts: Hosts,
-    *,
-    exactly: bool,
-) -> Placement:
-    """The way to the scores, and how it uses the devices. Work that cannot fit is refused."""
+    `previews` has the sizes of each entry, or None where only reading can tell.
+    """
+    request, plan, hosts, inspector = run.request, run.plan, run.hosts, run.inspector
     known = [(e, sizes) for e, sizes in zip(request.entries, previews, strict=True) if sizes]
     bound, first = 0.0 if exactly else bound_of(plan.precision), request.entries[0]
     if bound and not known:
@@ -60,10 +49,10 @@ def choose(
     for sizes, name in reversed(names.items()):
         exact.check(name, *sizes)
     if known and hosts.rank == 0 and plan.measure.traits.from_cosine:
-        devices = len(hosts.devices)
-        if (slow := seconds(plan.measure, job) / devices) > _LONG_SECONDS:
+        rate = len(hosts.devices) * platform().product_rate
+        if (slow := operations(plan.measure, job) / rate) > _LONG_SECONDS:
             ways = quickest(_SUGGESTED_PRECISION) if plan.precision == "exact" else ()
-            _announce(slow, seconds(ways[0], job) / devices if ways else None)
+            _announce(slow, operations(ways[0], job) / rate if ways else None)
     if exact.shards > 1:
         return Split(exact, hosts, too_large[0].n)
     # Whoever prepares a confounder will sweep again, and that pays for compiling.

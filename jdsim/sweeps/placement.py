@@ -23,6 +23,14 @@ from jdsim.sweeps.programs import Item
 T = TypeVar("T")
 
 
+def load(plan: Plan, array: Checked, name: str) -> Any:
+    """An array as one device takes it: whole, or as its n×n matrix."""
+    kind, n, array = plan.way.data_kind, len(array), off_mesh(array)
+    if not plan.reads_in_blocks(n, array.size // n):
+        return kind.for_device(array, name)
+    return sum_columns(kind, array, name, plan.block_columns(n), pad=plan.is_uniform)
+
+
 class Spread:
     """Each device holds whole representations. Hosts prepare apart, and compare together."""
 
@@ -37,10 +45,7 @@ class Spread:
         return read()
 
     def load(self, array: Checked, name: str) -> Any:
-        kind, n, array = self.plan.way.data_kind, len(array), off_mesh(array)
-        if not self.plan.reads_in_blocks(n, array.size // n):
-            return kind.for_device(array, name)
-        return sum_columns(kind, array, name, self.plan.block_columns(n), pad=self.plan.is_uniform)
+        return load(self.plan, array, name)
 
     def prepare_inputs(self, loaded: Any) -> PreparedInputs | None:
         if isinstance(loaded, PreparedInputs | None):

@@ -10,22 +10,22 @@ from jdsim.core.costs import Cost, Sizes
 from jdsim.core.engine import Precision
 from jdsim.core.measure import Measure
 from jdsim.linalg.routes import platform
-from jdsim.measures.precision import Ways, fingerprint_ways, layer_seconds
+from jdsim.measures.precision import Ways, dense_operations, fingerprint_ways, layer_operations
 
 # Preparing may take this share of the budget, and entries and confounders that wait this one.
 _WORK_SHARE = 3 / 4
 _WAITING_SHARE = 1 / 8
 # Prepared values keep what is left on the devices, up to this share. Comparing takes the rest.
-_SHELF_SHARE = 1 / 2
-# The engine holds both edges of a block, parts in transit, and scratch arrays of their size.
-_EDGE_COPIES = 8
+_CACHE_SHARE = 1 / 2
+# The engine holds both sides of a block, parts in transit, and scratch arrays of their size.
+_SIDE_COPIES = 8
 # A program grows with its stacks, while a stack that is being made is a second copy of its values.
 _MAX_STACK = 16
 # On an accelerator, a batch of layers that are prepared together may need this share.
 _BATCH_SHARE = 1 / 2
-_MAX_COSINE_EDGE = 128
+_MAX_COSINE_SIDE = 128
 # Other measures go cell by cell, so larger blocks would only save to the store less often.
-_MAX_OTHER_EDGE = 32
+_MAX_OTHER_SIDE = 32
 # A block of columns takes at most this share of the budget, since it is copied a few times.
 _BLOCK_SHARE = 1 / 32
 
@@ -44,6 +44,8 @@ class Plan:
     ways: Ways = ()
     # Zero columns fill a layer up to the next of these widths, so that fewer programs are compiled.
     widths: tuple[int, ...] = ()
+    # Whether rows are drawn from each array many times.
+    is_redrawn: bool = False
 
     @property
     def way(self) -> Measure:
@@ -62,7 +64,11 @@ class Plan:
         """Whether an array comes to the device as its n×n matrix, summed over column blocks."""
         if self.ways or not self.measure.data_kind.is_summable:
             return False
-        return self._all_square or p > max(n, self.block_columns(n))
+        # Taking rows of an n×n matrix is cheaper than building it again for each draw.
+        is_dear = p > platform().max_rebuilt_width and self.measure.data_kind.becomes_square(n, p)
+        return (
+            self._all_square or (self.is_redrawn and is_dear) or p > max(n, self.block_columns(n))
+        )
 
     def cost(self, n: int, p: int, p0: int) -> Cost:
         return self.way.estimate_cost(n, max(n, p) if self._all_square else p, p0)
@@ -73,14 +79,15 @@ class Plan:
 
     def for_first_call(self, entries: list[Sizes], repeats: float = 1) -> "Plan":
         """Turn every layer into its n×n matrix, if that is quicker than compiling each width."""
-        if len(shapes := set(entries)) < 2:
+        shapes, uniform = set(entries), replace(self, is_uniform=True)
+        if len(shapes) < 2 or not uniform.cost(*entries[0][:3]).takes_any_width:
             return self
-        uniform, (n, p, p0, _) = replace(self, is_uniform=True), entries[0]
-        extra = repeats * len(entries) * uniform.cost(n, p, p0).seconds
-        fits = len(entries) * n * n * 8 <= self.waiting_bytes and all(
-            uniform.needed_bytes(*sizes) <= self.memory for sizes in shapes
+        n = entries[0].n
+        extra = repeats * len(entries) * dense_operations(self.measure, n)
+        fits = len(entries) * n * n * 8 <= self.waiting_bytes and all(map(uniform.fits, shapes))
+        return (
+            uniform if fits and extra < (len(shapes) - 1) * platform().compile_operations else self
         )
-        return uniform if fits and extra < (len(shapes) - 1) * platform().compile_seconds else self
 
     def with_shared_widths(self, entries: Sequence[Sizes]) -> "Plan":
         """Fill narrow layers up to a wider one, where that is quicker than compiling for them."""
@@ -90,8 +97,8 @@ class Plan:
             return self
         counts, widths = Counter(sizes.p for sizes in entries), [max(s.p for s in entries)]
         for p in sorted(counts, reverse=True):
-            own, padded = (layer_seconds(way, entries[0]._replace(p=w)) for w in (p, widths[-1]))
-            widths += [p] * (counts[p] * (padded - own) > platform().compile_seconds / 2)
+            own, padded = (layer_operations(way, entries[0]._replace(p=w)) for w in (p, widths[-1]))
+            widths += [p] * (counts[p] * (padded - own) > platform().compile_operations / 2)
         return replace(self, widths=tuple(reversed(widths)))
 
     def fits(self, sizes: Sizes) -> bool:
@@ -136,29 +143,24 @@ class Plan:
         fitting = min(_BATCH_SHARE * self.memory // self.needed_bytes(*sizes), _MAX_STACK)
         return 1 << max(0, int(fitting).bit_length() - 1)
 
-    def shelf_bytes(self, needed: float) -> float:
+    def cache_bytes(self, needed: float) -> float:
         """The room for prepared values on a device, beside an entry of those `needed_bytes`."""
         left = self.memory - self.waiting_bytes - _WORK_SHARE * needed
-        return min(_SHELF_SHARE * self.memory, left)
+        return min(_CACHE_SHARE * self.memory, left)
 
     def stack_size(self, nbytes: int) -> int:
-        """How many values of that size share a stack. An edge should hold stacks of several."""
+        """How many values of that size share a stack. A side should hold stacks of several."""
         fitting = (
-            size for size in range(_MAX_STACK, 1, -1) if self.fits_an_edge(size, 4 * size * nbytes)
+            size for size in range(_MAX_STACK, 1, -1) if self.fits_a_side(size, 4 * size * nbytes)
         )
         return next(fitting, 1)
 
     @property
-    def edge_bytes(self) -> float:
-        """The most that the values along one edge of a block may take of a device."""
-        return (1 - _SHELF_SHARE) * self.memory / _EDGE_COPIES
+    def side_bytes(self) -> float:
+        """The most that the values along one side of a block may take of a device."""
+        return (1 - _CACHE_SHARE) * self.memory / _SIDE_COPIES
 
-    @property
-    def band_bytes(self) -> float:
-        """The room for edges that stay on a device while others pass, beside one on its way."""
-        return _SHELF_SHARE * self.memory - self.edge_bytes
-
-    def fits_an_edge(self, count: int, nbytes: int) -> bool:
+    def fits_a_side(self, count: int, nbytes: int) -> bool:
         """Whether one device can compare that many values, of that size in all, with as many."""
-        most = _MAX_COSINE_EDGE if self.measure.traits.from_cosine else _MAX_OTHER_EDGE
-        return nbytes <= self.edge_bytes and count <= most and self.shards == 1
+        most = _MAX_COSINE_SIDE if self.measure.traits.from_cosine else _MAX_OTHER_SIDE
+        return nbytes <= self.side_bytes and count <= most and self.shards == 1

@@ -1,181 +1,155 @@
-"""Read this host's entries one at a time, and put their prepared values on the shelf."""
+"""Read this host's entries one at a time, and prepare them in batches."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jdsim.core import checks
-from jdsim.core.arguments import Checked, Data, check_same_rows, width
+from jdsim.core.arguments import Checked, Data, width
 from jdsim.core.confounders import map_members, map_named
 from jdsim.core.costs import Sizes
 from jdsim.core.data_checks import library
-from jdsim.core.measure import Measure
+from jdsim.core.entries import Entry
 from jdsim.core.prepared import Prepared, PreparedInputs
-from jdsim.core.row_labels import RowLabels
+from jdsim.core.sources import Source, stand_in
 from jdsim.measures.approximate import StandIn, is_too_rough, refine, with_threads_for
-from jdsim.sweeps.entries import Entry
+from jdsim.sweeps.cache import Cache, PreparedLayers
 from jdsim.sweeps.hosts import Hosts
-from jdsim.sweeps.keys import key_for
 from jdsim.sweeps.placement import Placement, Spread
 from jdsim.sweeps.programs import Item
-from jdsim.sweeps.shelf import Shelf
-from jdsim.sweeps.sources import Source, digest, stand_in, to_disk
+from jdsim.sweeps.run import Run
+from jdsim.sweeps.store.keys import confounder_checksum, key_for
 
 
 class TooRough(Exception):
     """No stand-in can hold the entry of this name to the precision, so the sweep must be exact."""
 
 
-class Inspector:
-    """Checks entries, from their data or their previews, and that all have the same rows."""
-
-    def __init__(self, measure: Measure) -> None:
-        self._measure = measure
-        self._labels = RowLabels()
-        self._first: dict[str, tuple[int, ...]] = {}
-
-    def inspect(self, entry: Entry, data: Data, inputs: Data) -> tuple[Checked, Sizes]:
-        given = checks.Operand(entry.data.name, data, entry.inputs.name, inputs)
-        (checked,), mask = checks.shapes(self._measure, [given], None, self._labels)
-        if mask is not None:
-            raise ValueError(
-                f"{entry.inputs.name} was prepared with a mask. Select the rows first."
-            )
-        self._first = self._first or {checked.name: checked.data.shape}
-        check_same_rows(self._first | {checked.name: checked.data.shape})
-        return checked.data, checks.sizes_of(checked.data, checked.inputs)
-
-    def sizes(self, entry: Entry, data: Data) -> Sizes:
-        """A lazy confounder is taken to have the entry's own shape."""
-        inputs = data if entry.inputs.is_opaque else entry.inputs.preview
-        return self.inspect(entry, data, inputs)[1]
-
-
-@dataclass
-class _Confounder:
-    # As it was read and, once it is prepared, only its shape.
-    given: Data
-    digest: str
-    is_prepared: bool = False
-    on_devices: PreparedInputs | None = None
-    # Brings it back from disk, if it had to make room.
-    reload: Callable[[], PreparedInputs] | None = None
-
-
 class _Job(NamedTuple):
-    """What the shelf needs to know of an entry."""
-
-    entry: int
+    entry: Entry
     key: str
     sizes: Sizes
-    group: Hashable
+    group: int
 
 
 class Preparer:
     """Entries of one shape wait until each device has a batch. The next are read meanwhile."""
 
     def __init__(
-        self,
-        entries: dict[int, Entry],
-        placement: Placement,
-        shelf: Shelf,
-        inspector: Inspector,
-        scratch: Path,
-        *,
-        by_content: bool,
+        self, run: Run, indices: list[int], placement: Placement, layers: PreparedLayers
     ) -> None:
-        self._entries, self._placement, self._shelf = entries, placement, shelf
-        self._plan, self._inspector = placement.plan, inspector
-        self._scratch, self._by_content = scratch, by_content
-        self._uses_left = Counter(entry.inputs.origin for entry in entries.values())
-        self._confounders: dict[Hashable, _Confounder] = {}
-        self._digests: dict[Hashable, str] = {}
+        self._run, self._placement, self._plan, self._layers = (
+            run,
+            placement,
+            placement.plan,
+            layers,
+        )
+        # These four are by the origin of a confounder. Of one that is prepared, `_inputs` has only
+        # the shape.
+        self._uses_left = Counter(run.request.entries[i].inputs.origin for i in indices)
+        self._inputs: dict[Hashable, Data] = {}
+        self._checksums: dict[Hashable, str] = {}
+        self._confounders = Cache(self._plan.waiting_bytes / 2, run.scratch)
         # By the origin of their shared confounder, if any, and by their shapes.
         self._waiting: dict[tuple, dict[_Job, Item]] = defaultdict(dict)
         self._running: dict[_Job, tuple[Prepared, Any]] = {}
         # The latest confounder of each finer way, and the place among the ways of the finest used.
-        self._finer_inputs: dict[tuple[StandIn, Hashable], PreparedInputs | None] = {}
+        self._finer_inputs: dict[StandIn, tuple[Hashable, PreparedInputs | None]] = {}
         self.finest = 0
 
     def visit(
-        self, index: int, group_if_needed: Callable[[str, Sizes], Hashable | None]
-    ) -> tuple[str, Sizes, str]:
-        """Read an entry, and prepare it if it is needed. Returns its key, sizes and confounder."""
-        entry = self._entries[index]
-        confounder, data, sizes = self._placement.together(lambda: self._read(entry))
-        key = str(index)
-        if self._by_content:
-            digests = digest(data), confounder.digest
-            key = key_for(self._plan.measure, self._plan.precision, sizes, *digests)
+        self, indices: list[int], group_if_needed: Callable[[int, str, Sizes], int | None]
+    ) -> list[tuple[int, str, Sizes, str]]:
+        """Read those entries, and prepare the ones that are needed.
+
+        Returns the index, the key and the sizes of each, and its confounder's checksum.
+        """
+        visits = []
+        try:
+            for index in self._run.bar("preparing", "layer", iterable=indices) if indices else []:
+                visits.append(self._visit(index, partial(group_if_needed, index)))
+            for batch in list(self._waiting):
+                self._start(batch)
+        finally:
+            # A store keeps what was under way when an entry could not be read.
+            self._collect()
+        return visits
+
+    def _visit(
+        self, index: int, group_if_needed: Callable[[str, Sizes], int | None]
+    ) -> tuple[int, str, Sizes, str]:
+        entry, plan = self._run.request.entries[index], self._plan
+        data, sizes = self._placement.together(lambda: self._read(entry))
+        inputs = self._checksums.get(entry.inputs.origin, "")
+        key = (
+            key_for(plan.measure, plan.precision, sizes, data, inputs)
+            if self._run.store
+            else str(index)
+        )
         started = (job.key for jobs in (self._running, *self._waiting.values()) for job in jobs)
         if key not in started and (group := group_if_needed(key, sizes)) is not None:
-            self._enqueue(_Job(index, key, sizes, group), entry, data, confounder)
-        return key, sizes, confounder.digest
+            self._enqueue(_Job(entry, key, sizes, group), data)
+        return index, key, sizes, inputs
 
-    def flush(self) -> None:
-        for batch in list(self._waiting):
-            self._start(batch)
-        self.shelve()
-
-    def _read(self, entry: Entry) -> tuple[_Confounder, Checked, Sizes]:
-        source = entry.inputs
-        if source.origin not in self._confounders:
+    def _read(self, entry: Entry) -> tuple[Checked, Sizes]:
+        source, origin = entry.inputs, entry.inputs.origin
+        if origin not in self._inputs:
             # Only one raw confounder is in memory at a time.
-            self._confounders = {k: c for k, c in self._confounders.items() if c.is_prepared}
-            given = source.read()
-            if self._by_content and not (source.is_in_memory and source.origin in self._digests):
-                checked = checks.confounder(self._plan.measure, given, source.name)
-                self._digests[source.origin] = "" if checked is None else digest(checked)
-            digested = self._digests.get(source.origin, "")
-            self._confounders[source.origin] = _Confounder(given, digested)
-        confounder = self._confounders[source.origin]
-        data, sizes = self._inspector.inspect(entry, entry.data.read(), confounder.given)
+            self._inputs = {k: z for k, z in self._inputs.items() if k in self._confounders}
+            self._inputs[origin] = given = source.read()
+            if self._run.store and not (source.is_in_memory and origin in self._checksums):
+                self._checksums[origin] = confounder_checksum(
+                    self._plan.measure, given, source.name
+                )
+        data, sizes = self._run.inspector.inspect(entry, entry.data.read(), self._inputs[origin])
         if self._plan.ways and not self._plan.fits(sizes):
             raise TooRough(entry.data.name)
         self._plan.check(entry.data.name, *sizes)
-        return confounder, data, sizes
+        return data, sizes
 
-    def _enqueue(self, job: _Job, entry: Entry, data: Checked, confounder: _Confounder) -> None:
-        padded = next((p for p in self._plan.widths if p >= job.sizes.p), None)
+    def _enqueue(self, job: _Job, data: Checked) -> None:
+        plan, origin = self._plan, job.entry.inputs.origin
+        padded = next((p for p in plan.widths if p >= job.sizes.p), None)
         sizes = job.sizes._replace(p=padded or job.sizes.p)
-        batch_size = self._plan.batch_size(sizes)
-        self._shelf.make_room(batch_size * self._plan.needed_bytes(*sizes))
-        origin, own = entry.inputs.origin, None
+        batch_size = plan.batch_size(sizes)
+        self._layers.cache.make_room(plan.cache_bytes(batch_size * plan.needed_bytes(*sizes)))
         self._uses_left[origin] -= 1
-        if not confounder.is_prepared:
-            checked = checks.confounder(self._plan.measure, confounder.given, entry.inputs.name)
-            is_raw = not isinstance(checked, PreparedInputs | None)
-            loaded = self._load(checked, entry.inputs) if is_raw else checked
-            # A confounder of one entry alone is prepared with it, on that entry's device.
-            if is_raw and not self._uses_left[origin]:
-                own = loaded
-            else:
-                self._put_away()
-                confounder.on_devices = self._placement.prepare_inputs(loaded)
-                confounder.given = map_members(_shape_only, checked) if is_raw else checked
-                confounder.is_prepared = True
+        own = None if origin in self._confounders else self._own_confounder(job.entry.inputs)
 
-        item = _filled_up(self._load(data, entry.data), padded), own
+        item = _filled_up(self._load(data, job.entry.data), padded), own
         leaves, structure = jax.tree.flatten(item)
         batch = origin if own is None else None, structure, *((a.shape, a.dtype) for a in leaves)
         self._waiting[batch][job] = item
         is_full = len(self._waiting[batch]) >= batch_size * self._placement.devices
-        is_last = own is None and not self._uses_left[origin]
+        is_last = not self._uses_left[origin]
         for other in list(self._waiting):
             if (is_full and other == batch) or (is_last and other[0] == origin):
                 self._start(other)
         held = {batch: _bytes([*jobs.values()]) for batch, jobs in self._waiting.items()}
-        while sum(held.values()) > self._plan.waiting_bytes / 2 * self._placement.devices:
+        while sum(held.values()) > plan.waiting_bytes / 2 * self._placement.devices:
             self._start(largest := max(held, key=held.__getitem__))
             del held[largest]
-        if not self._uses_left[origin]:
-            del self._confounders[origin]
+        if is_last:
+            self._confounders.take(origin)
+            del self._inputs[origin]
+
+    def _own_confounder(self, source: Source) -> Any:
+        """One that serves a single entry is prepared with it. Any other is prepared now."""
+        origin = source.origin
+        inputs = checks.confounder(self._plan.measure, self._inputs[origin], source.name)
+        if not isinstance(inputs, PreparedInputs | None):
+            self._inputs[origin] = map_members(lambda z: stand_in(z.shape, z.dtype), inputs)
+            inputs = self._load(inputs, source)
+            if not self._uses_left[origin]:
+                return inputs
+        self._confounders.make_room()
+        self._confounders.put(origin, self._placement.prepare_inputs(inputs))
+        return None
 
     def _load(self, value: Any, source: Source) -> Any:
         loaded = map_named(self._placement.load, value, source.name)
@@ -183,55 +157,42 @@ class Preparer:
         return loaded if source.is_in_memory else jax.tree.map(_own_copy, loaded)
 
     def _start(self, batch: tuple) -> None:
-        jobs, shared = self._waiting.pop(batch), None
+        jobs, origin = self._waiting.pop(batch), batch[0]
         jax.block_until_ready([value for value, _ in self._running.values()])
-        if confounder := self._confounders.get(batch[0]):
-            if confounder.on_devices is None and confounder.reload:
-                self._put_away()
-                confounder.on_devices = confounder.reload()
-            shared = confounder.on_devices
+        if origin is not None and origin not in self._confounders.held:
+            self._confounders.make_room()
+            self._confounders.put(origin, self._confounders[origin])
+        shared = self._confounders.held.get(origin)
         prepare = partial(self._placement.prepare, list(jobs.values()), shared)
         values = with_threads_for(self._plan.way, prepare)
-        self.shelve()
+        self._collect()
         for (job, (x, _)), value in zip(jobs.items(), values, strict=True):
             # A stand-in may have to prepare the layer again.
             self._running[job] = value, x if self._plan.ways else None
 
-    def shelve(self) -> None:
-        """Wait for the entries that are being prepared, and put them on the shelf."""
+    def _collect(self) -> None:
+        """Wait for the entries that are being prepared, and keep them."""
         running, self._running = self._running, {}
         for job, (value, x) in running.items():
             if self._plan.ways:
                 value = refine(value, self._plan.ways[1:], partial(self._prepare_finer, job, x))
                 if is_too_rough(value).any():
-                    raise TooRough(self._entries[job.entry].data.name)
-            self._shelf.put(job.key, value, job.sizes, job.group)
+                    raise TooRough(job.entry.data.name)
+            self._layers.put(job.key, value, job.sizes, job.group)
 
     def _prepare_finer(self, job: _Job, x: Checked, way: StandIn) -> Prepared:
         """One layer again, on one device, with more of its confounder's directions."""
-        plan, entry = replace(self._plan, ways=(way,)), self._entries[job.entry]
+        plan, source = replace(self._plan, ways=(way,)), job.entry.inputs
         if not plan.fits(job.sizes):
-            raise TooRough(entry.data.name)
-        self._shelf.make_room(plan.needed_bytes(*job.sizes))
+            raise TooRough(job.entry.data.name)
+        self._layers.cache.make_room(plan.cache_bytes(plan.needed_bytes(*job.sizes)))
         self.finest = max(self.finest, self._plan.ways.index(way))
-        alone, source = Spread(plan, Hosts(self._placement.hosts.local[:1])), entry.inputs
-        if (way, source.origin) not in self._finer_inputs:
-            self._finer_inputs = {k: z for k, z in self._finer_inputs.items() if k[0] != way}
-            inputs = checks.confounder(plan.measure, source.read(), source.name)
-            self._finer_inputs[way, source.origin] = alone.prepare_inputs(
-                self._load(inputs, source)
-            )
-        shared = self._finer_inputs[way, source.origin]
+        alone = Spread(plan, Hosts(self._placement.hosts.local[:1]))
+        if way not in self._finer_inputs or self._finer_inputs[way][0] != source.origin:
+            inputs = self._load(checks.confounder(plan.measure, source.read(), source.name), source)
+            self._finer_inputs[way] = source.origin, alone.prepare_inputs(inputs)
+        shared = self._finer_inputs[way][1]
         return with_threads_for(way, partial(alone.prepare, [(x, None)], shared))[0]
-
-    def _put_away(self) -> None:
-        """Before another prepared confounder comes, send those that exceed their share to disk."""
-        kept = [c for c in self._confounders.values() if c.on_devices is not None]
-        share = self._plan.waiting_bytes / 2 * self._plan.shards
-        while _bytes([c.on_devices for c in kept]) > share:
-            last = kept.pop()
-            last.reload = last.reload or to_disk(last.on_devices, self._scratch)
-            last.on_devices = None
 
 
 def _filled_up(x: Checked, columns: int | None) -> Checked:
@@ -243,10 +204,6 @@ def _filled_up(x: Checked, columns: int | None) -> Checked:
 
 def _bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
-
-
-def _shape_only(array: Checked) -> np.ndarray:
-    return stand_in(array.shape, array.dtype)
 
 
 def _own_copy(leaf: Any) -> Any:

@@ -22,7 +22,7 @@ Item = tuple[Any, Any]
 _mesh_program = partial(jax.jit, static_argnums=(0, 1))
 _shard_map = partial(jax.shard_map, check_vma=False)
 
-concatenate, part = jax.jit(engine.concatenate), jax.jit(engine.part)
+concatenate = jax.jit(engine.concatenate)
 
 
 @_mesh_program

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jdsim.core.arguments import Data
-from jdsim.core.checks import check_measure
 from jdsim.core.draws import as_key, check_resamples
 from jdsim.core.engine import Precision, check_precision
+from jdsim.core.grid import Match, warn_undefined
 from jdsim.core.measure import Measure
 from jdsim.measures.dcka import DCKA
-from jdsim.sweeps.choosing import choose, previewed
-from jdsim.sweeps.entries import Request
-from jdsim.sweeps.grid import Match, warn_undefined
-from jdsim.sweeps.hosts import Hosts
-from jdsim.sweeps.phases import Run
-from jdsim.sweeps.place import Where
-from jdsim.sweeps.plan import Plan
-from jdsim.sweeps.preparing import Inspector, TooRough
-from jdsim.sweeps.resampling import Resampler
-from jdsim.sweeps.starting import common_budget, hosts_and_request, workspace
+from jdsim.sweeps.draws import DrawnTable
+from jdsim.sweeps.phases import scores
+from jdsim.sweeps.run import started
+from jdsim.sweeps.store.place import Where
 
 if TYPE_CHECKING:
     import xarray
@@ -66,8 +61,7 @@ def sweep(
             Each host makes the same call, prepares its share, and gets the whole result.
         memory: The budget of each device, in bytes or as text such as `"8GiB"`. By default it is
             90% of an accelerator's free memory, or half of the host's. It replaces the
-            measure's `max_bytes`. Prepared values that do not fit wait in an accelerator's host,
-            and then in a temporary folder.
+            measure's `max_bytes`. Prepared values that do not fit wait in a temporary folder.
         store: A folder, or an fsspec URL such as `"gs://bucket/run"`, for finished work, from
             which a later sweep takes all that it can.
         resamples: Also score this many half-samples, which have the same rows in every cell, for
@@ -88,7 +82,6 @@ def sweep(
     >>> print(scores.dims, f"{scores.sel(x='tanh', y='tanh'):.2f}")
     ('x', 'y') 1.00
     """
-    check_measure(measure)
     precision = check_precision(precision)
     if resamples is not None:
         check_resamples(resamples)
@@ -96,38 +89,19 @@ def sweep(
     elif key is not None or groups is not None:
         name = "groups" if key is None else "key"
         raise ValueError(f"{name} has no effect without resamples. Pass resamples=100 too.")
-    hosts, request = hosts_and_request((xs, ys, inputs, inputs_y), measure, match, mesh, store)
-    budget = common_budget(hosts, memory)
-
-    with workspace(hosts, measure) as scratch:
+    with started((xs, ys, inputs, inputs_y), measure, match, mesh, memory, store, progress) as run:
         if resamples:
-            resampler = Resampler(request, Plan(measure, budget), hosts, scratch, groups)
-            request, halves = resampler.request, resampler.halves(key, resamples)
-        plan = Plan(measure, budget, precision)
-        result, undefined = _run(request, plan, hosts, store, scratch, progress)
+            drawn = DrawnTable(run, groups)
+            run, halves = drawn.run, drawn.halves(key, resamples)
+        result, undefined = scores(replace(run, plan=replace(run.plan, precision=precision)))
         if resamples:
-            result, names = resampler.with_halves(result, halves, store, progress)
+            tables = drawn.scores(halves)
+            values = np.stack([result.values, *map(drawn.grid.arrange, tables)], axis=-1)
+            result = result.expand_dims(resample=range(1 + resamples), axis=-1).copy(data=values)
+            if drawn.groups:
+                # A coordinate, as arithmetic on the cells may drop attrs.
+                result = result.assign_coords(effective_groups=drawn.groups.effective_count)
+            names = (name for table in tables for name in drawn.undefined(table))
             undefined += [f"half of {name}" for name in names if name not in undefined]
     warn_undefined(undefined)
     return result
-
-
-def _run(
-    request: Request, plan: Plan, hosts: Hosts, store: Where | None, scratch: Path, progress: bool
-) -> tuple[xarray.DataArray, list[str]]:
-    """The scores, and the names of the entries that are undefined."""
-
-    def run(*, exactly: bool) -> tuple[xarray.DataArray, list[str]]:
-        inspector = Inspector(plan.measure)
-        known = previewed(request, inspector)
-        placement = choose(request, known, inspector, plan, hosts, exactly=exactly)
-        return Run(request, known, placement, inspector, store, scratch, progress).finish()
-
-    try:
-        return run(exactly=False)
-    except TooRough as rough:
-        reason = f"Only an exact sweep can hold {rough} to precision={plan.precision}."
-    try:
-        return run(exactly=True)
-    except ValueError as error:
-        raise ValueError(f"{reason} But {error}") from None

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 from jdsim.core import checks, stacking, steps
 from jdsim.core.arguments import Data, as_array
 from jdsim.core.confounders import identity
+from jdsim.core.entries import for_each
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
 from jdsim.core.stacking import Stack
@@ -89,8 +90,8 @@ def dcka_regularizer(
     targets, factors = _per_pair("target", target, keys), _per_pair("weights", weights, keys)
     for one in targets:
         check_target(measure, one)
-    own = checks.for_each(inputs, "inputs", "pairs", keys)
-    theirs = own if inputs_y is None else checks.for_each(inputs_y, "inputs_y", "pairs", keys)
+    own = for_each(inputs, "inputs", "pairs", keys)
+    theirs = own if inputs_y is None else for_each(inputs_y, "inputs_y", "pairs", keys)
     our_names, their_names = zip(*names.values(), strict=True)
     ours, our_of_pair = _distinct_operands("student", student, our_names, own)
     others, other_of_pair = _distinct_operands("reference", reference, their_names, theirs)

@@ -12,14 +12,14 @@ import numpy as np
 
 from jdsim.core.checks import check_measure
 from jdsim.core.engine import Precision, check_precision
+from jdsim.core.grid import Grid, Label
 from jdsim.core.measure import Measure
 from jdsim.core.options import Attributes, options
 from jdsim.measures.dcka import DCKA
-from jdsim.sweeps.grid import Grid, Label
-from jdsim.sweeps.keys import effective, has_debiased_slope, program_of
-from jdsim.sweeps.known_scores import Table
-from jdsim.sweeps.place import Where
-from jdsim.sweeps.store import Record, Store
+from jdsim.sweeps.store.keys import effective, has_debiased_slope, program_of
+from jdsim.sweeps.store.place import Where
+from jdsim.sweeps.store.records import Store
+from jdsim.sweeps.store.table import Record, Table
 
 if TYPE_CHECKING:
     import xarray
@@ -192,16 +192,17 @@ def _latest_cells(
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """The table of scores, the sweep that each is from, and whether any is of replaced data."""
     grid, x, y = _join(sweeps)
-    table = Table(*([key for sweep in sweeps for _, key in sweep[side]] for side in "xy"))
+    x_keys, y_keys = ([key for sweep in sweeps for _, key in sweep[side]] for side in "xy")
+    table = Table(x_keys, y_keys)
     for record in records:
         table.absorb(record)
-    scores, is_latest = table.block(list(x.values()), list(y.values()))
+    *_, is_latest, scores = table.between(list(x.values()), list(y.values()))
     origins, rows, columns = np.full(scores.shape, -1), _positions(x), _positions(y)
     are_mixed = False
     for number, sweep in enumerate(sweeps):
         own_grid, own_x, own_y = _join([sweep])
         places = np.ix_([rows[label] for label in own_x], [columns[label] for label in own_y])
-        own, finished = table.block(list(own_x.values()), list(own_y.values()))
+        *_, finished, own = table.between(list(own_x.values()), list(own_y.values()))
         finished &= own_grid.wanted() & grid.wanted()[places]
         stands_in = finished & ~is_latest[places]
         scores[places] = np.where(stands_in, own, scores[places])

@@ -3,19 +3,36 @@
 import contextlib
 import copy
 import errno
-import hashlib
 import os
 import posixpath
 import re
 import tempfile
+import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from jdsim.sweeps.atomic import naming_failure, replacing
+from jdsim.core.checksum import checksum
+from jdsim.core.files import naming_failure, replacing
 
 # A scheme has two letters or more, unlike a Windows drive.
 _SCHEME = re.compile(r"[A-Za-z][\w+.:-]+:/")
+_PASSWORD = re.compile(r"(:/+[^/:\s]*):\S*@")
+
+
+def _hidden(text: str) -> str:
+    return _PASSWORD.sub(r"\1:***@", text)
+
+
+@contextlib.contextmanager
+def _hiding_passwords() -> Iterator[None]:
+    """A driver's error may quote the URL."""
+    try:
+        yield
+    except Exception as error:
+        if _hidden(text := "".join(traceback.format_exception(error))) == text:
+            raise
+        raise OSError(getattr(error, "errno", None) or errno.EIO, _hidden(str(error))) from None
 
 
 class Place:
@@ -29,18 +46,20 @@ class Place:
         if isinstance(where, Place):
             vars(self).update(vars(where))
             return
-        self._name = os.fspath(where)
-        is_url = _SCHEME.match(self._name) is not None
+        given = os.fspath(where)
+        is_url = _SCHEME.match(given) is not None
+        self._name = _hidden(given) if is_url else given
         if is_url and "://" not in self._name:
             raise ValueError(
                 f"{self._name} looks like a URL that has lost a slash, as it does in a Path. Pass "
                 f"the URL as text, or for a local folder of that name pass './{self._name}'."
             )
         if not is_url:
-            self._fs, self._path = LocalFileSystem(), Path(self._name).absolute().as_posix()
+            self._fs, self._path = LocalFileSystem(), Path(given).expanduser().absolute().as_posix()
         else:
             try:
-                self._fs, self._path = url_to_fs(self._name)
+                with _hiding_passwords():
+                    self._fs, self._path = url_to_fs(given)
             except (ImportError, ValueError) as error:
                 kind = ImportError if isinstance(error, ImportError) else ValueError
                 raise kind(f"cannot open {self._name}: {error}") from error
@@ -60,15 +79,18 @@ class Place:
         self._fs.invalidate_cache(self._path)
         return self._fs
 
+    @_hiding_passwords()
     def is_file(self) -> bool:
         return self._uncached.isfile(self._path)
 
+    @_hiding_passwords()
     def check_bucket(self) -> None:
         """Call it only after a failure: a user with rights to one folder may not see its bucket."""
         bucket = self._path.partition("/")[0]
         if bucket and not self._fs.exists(bucket):
             raise FileNotFoundError(errno.ENOENT, f"the bucket {bucket!r} does not exist")
 
+    @_hiding_passwords()
     def read(self) -> bytes | None:
         """The file's content, or None if there is no such file."""
         try:
@@ -76,6 +98,7 @@ class Place:
         except FileNotFoundError:
             return None
 
+    @_hiding_passwords()
     def names(self) -> list[str]:
         """Those of the folder's files, in order, or none if there is no such folder."""
         try:
@@ -83,6 +106,7 @@ class Place:
         except FileNotFoundError:
             return []
 
+    @_hiding_passwords()
     def read_all(self, suffix: str) -> dict[str, bytes]:
         """The folder's files with that suffix, by name. A bucket is asked for many at once."""
         names = [name for name in self.names() if name.endswith(suffix)]
@@ -104,6 +128,7 @@ class Place:
                     yield path
                 self.send(path)
 
+    @_hiding_passwords()
     def fetch(self, scratch: Path) -> Path:
         """A local path for it: its own, or that of a copy in `scratch`, which is downloaded once.
 
@@ -111,7 +136,7 @@ class Place:
         """
         if self.is_local:
             return Path(self._path)
-        target = scratch / hashlib.sha256(self._name.encode()).hexdigest()[:32]
+        target = scratch / checksum(f"{self._name} {self._path}")[:32]
         for file in [] if target.exists() else self._uncached.find(self._path):
             path = target / posixpath.relpath(file, self._path)
             # A bucket allows any name, such as one with "..", or with a last slash for a folder.
@@ -121,6 +146,7 @@ class Place:
                     self._fs.get_file(file, str(partial))
         return target
 
+    @_hiding_passwords()
     def send(self, path: Path) -> None:
         """Upload what was written at the path that `fetch` gave. A local place has it already."""
         if self.is_local:

@@ -1,17 +1,16 @@
 """From the user's mappings to a flat list of representations, each with its confounder."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jax.sharding import Mesh
 
-from jdsim.core import checks
 from jdsim.core.arguments import Data
 from jdsim.core.confounders import Confounders
+from jdsim.core.grid import Grid, Label, Match
 from jdsim.core.measure import Measure
+from jdsim.core.sources import Reader, Source, in_memory, together, unstacked
 from jdsim.linalg.devices import spans_hosts
-from jdsim.sweeps.grid import Grid, Label, Match
-from jdsim.sweeps.sources import Reader, Source, in_memory, together, unstacked
 
 
 class Entry(NamedTuple):
@@ -29,6 +28,15 @@ class Request(NamedTuple):
     grid: Grid
     # Whether reading an entry may take all hosts.
     spans_hosts: bool = False
+
+    def groups(self) -> list[int]:
+        """A number for each entry, which is equal for those that meet the same others."""
+        kinds = [
+            (index < len(self.xs), entry.label[-1] if self.grid.match else None)
+            for index, entry in enumerate(self.entries)
+        ]
+        numbers = {kind: number for number, kind in enumerate(dict.fromkeys(kinds))}
+        return [numbers[kind] for kind in kinds]
 
 
 def gather(
@@ -74,6 +82,15 @@ def gather(
     return Request(left + right, rows, columns, grid, is_spanning)
 
 
+def for_each(
+    inputs: Data, inputs_name: str, side: str, names: list, listed_for: Sequence = ()
+) -> list[tuple[str, Data]]:
+    """The confounder of each named layer, with the name that errors give it."""
+    labels, owners = ([(name,) for name in some] for some in (names, listed_for))
+    found = _confounders(Reader(None), in_memory(inputs_name, inputs), side, labels, labels, owners)
+    return [(found[label].name, found[label].read()) for label in labels]
+
+
 def _source(name: str, value: Data) -> Source:
     return value if isinstance(value, Source) else in_memory(name, value)
 
@@ -102,7 +119,7 @@ def _confounders(
     reader: Reader,
     source: Source,
     side: str,
-    given: list[Label],
+    given: Sequence[Label],
     needed: Sequence[Label],
     listed_for: Sequence[Label],
 ) -> dict[Label, Source]:
@@ -124,7 +141,7 @@ def _confounders(
         return {label: by_layer[label[1:]] for label in needed}
     groups = given, needed, listed_for
     names, wanted, owners = (list(dict.fromkeys(a[0] for a in labels if a)) for labels in groups)
-    named = checks.by_name(value, source.name, side, names, wanted, owners)
+    named = _by_name(value, source.name, side, names, wanted, owners)
     children = reader.children(source.name, named)
 
     found: dict[Label, Source] = {}
@@ -150,3 +167,40 @@ def _is_by_layer(inputs: Source, side: str, labels: Sequence[Label]) -> bool:
             "Pass {model: {layer: array}}."
         )
     return False
+
+
+def _by_name(
+    values: Mapping | Sequence,
+    values_name: str,
+    side: str,
+    names: list,
+    needed: Iterable,
+    listed_for: Sequence = (),
+) -> Mapping:
+    """One confounder for each of a side's `names`, as a mapping with all that are `needed`.
+
+    `listed_for` has the names of xs, if ys borrows a list of confounders that was made for those.
+    """
+    needed = list(needed)
+    if isinstance(values, Sequence):
+        if len(values) == len(listed_for) and set(needed) <= set(listed_for):
+            return dict(zip(listed_for, values, strict=True))
+        if moved := [
+            n for i, n in enumerate(names) if n in listed_for and listed_for.index(n) != i
+        ]:
+            raise ValueError(
+                f"{values_name} is a list, but {moved[0]!r} has one place in xs and another in ys. "
+                "Pass a mapping by name, or inputs_y."
+            )
+        if len(values) != len(names):
+            raise ValueError(
+                f"{values_name} lists {len(values)} confounders, but {side} has {len(names)} "
+                "entries. Pass one for each, or one array for all."
+            )
+        return dict(zip(names, values, strict=True))
+    keys = list(values)  # `in` would make a lazy mapping compute the value
+    if missing := [name for name in needed if name not in keys]:
+        raise ValueError(
+            f"{values_name} has no confounder for {side}[{missing[0]!r}]. Its keys are {keys}."
+        )
+    return values

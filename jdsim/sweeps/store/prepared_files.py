@@ -14,7 +14,8 @@ from jdsim.core.costs import Sizes
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
 from jdsim.linalg.column_sums import ColumnSum
-from jdsim.sweeps.place import Place
+from jdsim.linalg.devices import to_numpy
+from jdsim.sweeps.store.place import Place
 
 _OWN_NAMES = {"defined", "finite", "rows", "file", "allow_pickle"}
 
@@ -31,7 +32,7 @@ class Outline(NamedTuple):
 class PreparedFiles:
     """Values go in and come out as stacks of one. Of a sharded matrix, a host has its own rows."""
 
-    def __init__(self, measure: Measure, folder: Place, scratch: Path) -> None:
+    def __init__(self, measure: Measure, folder: Place | None, scratch: Path) -> None:
         self._measure, self._folder, self._scratch = measure, folder, scratch
         # A file holds only arrays, so the pytree around them is looked up by sizes and names.
         self._structures: dict[tuple[Sizes, frozenset[str]], tuple[list[str], Any]] = {}
@@ -49,36 +50,30 @@ class PreparedFiles:
         return self._assemble(arrays | {"rows": rows}, outline.sizes)
 
     def write(self, key: str, value: Prepared) -> None:
+        if not self._folder:
+            return
         local = {name: _own_rows(array) for name, array in _arrays(value).items()}
         with (self._folder / f"{key}.npz").writing() as path, path.open("wb") as file:
             np.savez(file, allow_pickle=False, rows=value.rows, **local)
 
-    def read(self, key: str, sizes: Sizes) -> Prepared:
-        """A file in a bucket is downloaded once, however many blocks need it."""
-        return self._load((self._folder / f"{key}.npz").fetch(self._scratch), sizes)
-
     def find(self, key: str, sizes: Sizes) -> Prepared | None:
         """The value, unless its file is missing or damaged."""
-        if f"{key}.npz" not in self._listed:
+        if not self._folder or f"{key}.npz" not in self._listed:
             return None
         try:
-            with TemporaryDirectory(dir=self._scratch) as copy:
-                path = (self._folder / f"{key}.npz").fetch(Path(copy))
-                return self._load(path, sizes, verify=True)
+            with (
+                TemporaryDirectory(dir=self._scratch) as copy,
+                (self._folder / f"{key}.npz").fetch(Path(copy)).open("rb") as file,
+                np.load(file, allow_pickle=False) as archive,
+            ):
+                return None if archive.zip.testzip() else self._assemble(dict(archive), sizes)
         except Exception:  # A damaged archive can raise almost anything.
             return None
 
     @cached_property
     def _listed(self) -> set[str]:
         """One request, where asking a bucket for each new key would take several a layer."""
-        return set(self._folder.names())
-
-    def _load(self, path: Path, sizes: Sizes, *, verify: bool = False) -> Prepared:
-        with path.open("rb") as file, np.load(file, allow_pickle=False) as archive:
-            if verify and archive.zip.testzip():
-                raise ValueError("a checksum is wrong")
-            arrays = dict(archive)
-        return self._assemble(arrays, sizes)
+        return set(self._folder.names() if self._folder else [])
 
     def _assemble(self, arrays: dict[str, Any], sizes: Sizes) -> Prepared:
         names, structure = self._structure(sizes, frozenset(arrays.keys() - _OWN_NAMES))
@@ -128,13 +123,8 @@ def _arrays(prepared: Prepared) -> dict[str, Any]:
     return named | {"defined": prepared.defined, "finite": prepared.finite}
 
 
-def on_host(stack: Prepared) -> Prepared:
-    """In NumPy arrays, as `PreparedFiles.read` would give it."""
-    return jax.tree.map(lambda leaf: _own_rows(leaf)[None], stack)
-
-
 def _own_rows(stack: jax.Array) -> np.ndarray:
     if stack.is_fully_replicated:
-        return np.asarray(stack)[0]
+        return to_numpy(stack.addressable_data(0))[0]
     shards = sorted(stack.addressable_shards, key=lambda shard: shard.index[1].start or 0)
     return np.concatenate([np.asarray(shard.data)[0] for shard in shards])

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import re
 from collections.abc import Iterator
@@ -13,11 +12,13 @@ import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from jdsim.core import checks
+from jdsim.core.arguments import Checked, Data
+from jdsim.core.checksum import checksum
 from jdsim.core.costs import Sizes
 from jdsim.core.options import Attributes, is_ours, options
 from jdsim.core.protocol import Protocol, scoring_options
 from jdsim.measures.cka import CKA
-from jdsim.sweeps.sources import digest
 
 # A program may branch on shapes, so `program_of` traces a tall pair, a wide pair and a mixed one.
 _PROBE_ROWS = 32
@@ -28,19 +29,25 @@ _CALLBACKS = {"pure_callback", "io_callback"}
 _PROGRAM = jax.make_user_context("")
 
 
-def key_for(measure: Protocol, precision: str | float, sizes: Sizes, *digests: str) -> str:
-    """`digests` are those of the representation and of its confounder."""
+def key_for(
+    measure: Protocol, precision: str | float, sizes: Sizes, x: Checked, inputs: str
+) -> str:
+    """`inputs` is the `confounder_checksum`."""
     described = effective(options(measure))
     marks = [] if precision == "exact" else [precision]
     marks += ["debiased slope"] if has_debiased_slope(described) else []
     for part in _users_parts(measure):
         # `Deconfounded` hands its measure at most n columns.
         p = sizes.p if part is measure else min(sizes.n, sizes.p)
-        x, z = (_shape(part, sizes.n, width, sizes.dtype) for width in (p, max(sizes.p0, 1)))
-        jaxpr = _cached_scores.trace(_without_costs(part), x, x, z).jaxpr
+        like, z = (_shape(part, sizes.n, width, sizes.dtype) for width in (p, max(sizes.p0, 1)))
+        jaxpr = _cached_scores.trace(_without_costs(part), like, like, z).jaxpr
         marks += [_storable_checksum(jaxpr, type(part).__name__)]
-    text = json.dumps([described, sizes.dtype.name, *digests, *marks], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()
+    text = json.dumps([described, sizes.dtype.name, checksum(x), inputs, *marks], sort_keys=True)
+    return checksum(text)
+
+
+def confounder_checksum(measure: Protocol, inputs: Data, name: str) -> str:
+    return checksum(checks.confounder(measure, inputs, name)) if measure.deconfounded else ""
 
 
 def effective(described: Attributes) -> Attributes:
@@ -68,10 +75,12 @@ def program_of(measure: Protocol) -> str:
             shapes = [_shape(part, n, width, np.dtype("float32")) for width in (*widths, 4)]
             try:
                 # A new function, since JAX remembers the traces of one that it has seen.
-                found += [_checksum(jax.make_jaxpr(functools.partial(_scores, part))(*shapes))]
+                found += [
+                    _program_checksum(jax.make_jaxpr(functools.partial(_scores, part))(*shapes))
+                ]
             except Exception:  # It need not take these shapes: a key traces the real ones too.
                 found += ["refused"]
-    return hashlib.sha256(" ".join(found).encode()).hexdigest()[:16] if found else ""
+    return checksum(" ".join(found))[:16] if found else ""
 
 
 def as_written_now(measure: Protocol) -> contextlib.AbstractContextManager:
@@ -119,10 +128,10 @@ def _storable_checksum(jaxpr: Any, name: str) -> str:
             f"{name} calls back into Python, where a store cannot see an edit, and might return "
             "stale scores. Write embed and score in JAX, or leave store out."
         )
-    return _checksum(jaxpr)
+    return _program_checksum(jaxpr)
 
 
-def _checksum(jaxpr: Any) -> str:
+def _program_checksum(jaxpr: Any) -> str:
     """Of a program's text, less memory addresses, and of its constants, which the text omits."""
     constants = []
     for inner in _nested(jaxpr):
@@ -131,8 +140,8 @@ def _checksum(jaxpr: Any) -> str:
             *getattr(inner, "consts", ()),
             *(v.val for v in used if isinstance(v, Literal)),
         ]
-    parts = [re.sub(r"0x[0-9a-fA-F]+", "", str(jaxpr)), *(digest(_array(c)) for c in constants)]
-    return hashlib.sha256("\n".join(parts).encode()).hexdigest()
+    parts = [re.sub(r"0x[0-9a-fA-F]+", "", str(jaxpr)), *(checksum(_array(c)) for c in constants)]
+    return checksum("\n".join(parts))
 
 
 def _nested(jaxpr: Any) -> Iterator[Any]:

@@ -1,24 +1,21 @@
-"""A folder of finished work. Its format is described in docs/store.md."""
+"""The records of a store: its scores, and the labels of its sweeps."""
 
 import errno
-import hashlib
 import json
 import time
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from jdsim.core.checksum import checksum
+from jdsim.core.files import STORE_MARKER
+from jdsim.core.grid import Grid, Label
 from jdsim.core.measure import Measure
 from jdsim.core.options import unkeyed_option
-from jdsim.sweeps.grid import Grid, Label
-from jdsim.sweeps.keys import program_of
-from jdsim.sweeps.place import Place, Where
+from jdsim.sweeps.store.keys import program_of
+from jdsim.sweeps.store.place import Place, Where
+from jdsim.sweeps.store.table import Record
 
 FORMAT = 1
-_MARKER = "jdsim-store.json"
-
-Record = dict[str, Any]
 
 
 class Store:
@@ -30,7 +27,7 @@ class Store:
         self.prepared = self.place / "prepared-1"
         if self.place.is_file():
             raise NotADirectoryError(f"{self.place} is a file, but a store is a folder.")
-        marker = self.place / _MARKER
+        marker = self.place / STORE_MARKER
         self._marked = _parse(marker, marker.read() or b"") is not None
         self._refusal: OSError | None = None
 
@@ -40,7 +37,7 @@ class Store:
         if not self._marked:
             # Without its marker, only a store's records tell whether it has a newer format.
             self.records("sweeps")
-            with (self.place / _MARKER).writing() as path:
+            with (self.place / STORE_MARKER).writing() as path:
                 path.write_text(json.dumps({"format": FORMAT}))
             self._marked = True
         return scores
@@ -85,7 +82,7 @@ class Store:
             "precision": precision,
             "program": program_of(measure),
         }
-        record["inputs"] = hashlib.sha256(" ".join(confounders).encode()).hexdigest()
+        record["inputs"] = checksum(" ".join(confounders))
         try:
             self.write("sweeps", record | sides)
         except OSError as error:
@@ -96,7 +93,7 @@ class Store:
 
 
 def _file_name(text: bytes) -> str:
-    return f"{hashlib.sha256(text).hexdigest()}.json"
+    return f"{checksum(text)}.json"
 
 
 def _parse(file: Place, text: bytes) -> Record | None:
@@ -132,7 +129,3 @@ def _plain(label: Label) -> list[str | int | float]:
         if not isinstance(name, str | int | float):
             raise TypeError(f"a store keeps names that are text or numbers, but one is {name!r}.")
     return names  # type: ignore[return-value]
-
-
-def is_store(path: Path) -> bool:
-    return (path / _MARKER).is_file()

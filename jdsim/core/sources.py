@@ -1,12 +1,9 @@
 """Arrays that are read only when they are needed."""
 
-import hashlib
-import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -17,13 +14,7 @@ from numpy.lib import format as npy
 from jdsim.core.arguments import Data, arrays_of, as_array
 from jdsim.core.confounders import Confounders
 from jdsim.core.matrices import could_be_stack, is_stack
-from jdsim.core.prepared import PreparedInputs
 from jdsim.linalg.devices import gathers, spans_hosts
-from jdsim.sweeps.atomic import naming_failure
-
-_HASHED_BYTES = 2**24
-# A smaller array is not worth a file.
-_MIN_FILE_BYTES = 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +32,8 @@ class Source:
     origin: Hashable = field(default_factory=object)
     # Whether the caller holds the value, so that it cannot change while a sweep runs.
     is_in_memory: bool = False
+    # False for an array in a file that only describes the layers. It can be asked for by name.
+    is_layer: bool = True
 
 
 class Archive(Mapping[Any, Data]):
@@ -98,26 +91,6 @@ def unstacked(sources: dict[tuple, Source], kind: Any) -> dict[tuple, Source]:
         else:
             found[*model, name] = source
     return found
-
-
-def to_disk(tree: Any, folder: Path) -> Callable[[], Any]:
-    """Write a pytree's arrays to a folder. The function gives them back, on their own devices."""
-
-    def write(array: Any) -> Callable[[], Any]:
-        if isinstance(array, jax.Array):
-            shards = [(write(np.asarray(s.data)), s.device) for s in array.addressable_shards]
-            join = partial(jax.make_array_from_single_device_arrays, array.shape, array.sharding)
-            return lambda: join([jax.device_put(read(), device) for read, device in shards])
-        if array.nbytes < _MIN_FILE_BYTES:
-            kept = array.copy()
-            return lambda: kept
-        # Raw bytes, since `.npy` has no bfloat16. Each read maps them anew, so no file stays open.
-        with naming_failure(path := folder / uuid.uuid4().hex):
-            array.tofile(path)
-        return partial(np.memmap, path, array.dtype, "r", shape=array.shape)
-
-    readers = jax.tree.map(write, tree)
-    return lambda: jax.tree.map(lambda read: read(), readers)
 
 
 def npz_preview(file: np.lib.npyio.NpzFile, key: Hashable) -> np.ndarray:
@@ -216,17 +189,3 @@ class Reader:
 def _shape_only(value: Data, name: str) -> np.ndarray:
     array = as_array(value, name)
     return stand_in(array.shape, array.dtype)
-
-
-def digest(value: Data) -> str:
-    """SHA-256 of the shape, the dtype and every byte, read a few rows at a time."""
-    if isinstance(value, Confounders):
-        return " ".join(["members", *map(digest, value.members)])
-    hasher = hashlib.sha256()
-    arrays = jax.tree.leaves(value) if isinstance(value, PreparedInputs) else [value]
-    for array in map(np.atleast_1d, arrays):
-        hasher.update(f"{array.shape} {array.dtype.name} {array.dtype.str}".encode())
-        rows = max(1, _HASHED_BYTES * len(array) // max(1, array.nbytes))
-        for start in range(0, len(array), rows):
-            hasher.update(np.ascontiguousarray(array[start : start + rows]).view(np.uint8).data)
-    return hasher.hexdigest()
