@@ -15,7 +15,7 @@ _ALIASING_STRIDE = 128
 _ALIASING_PAD = 16
 
 
-def unbatched_on_cpu(factorize: Callable[..., Any], *arrays: Array) -> Any:
+def unbatched_on_cpu(factorize: Callable[..., Any], *arrays: Array | None) -> Any:
     """`factorize(*arrays)`, which `vmap` turns into a loop on a CPU.
 
     A batched LAPACK call holds one of XLA's threads while it waits for the others, so two at once

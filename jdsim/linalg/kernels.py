@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt
 
+from jdsim.linalg.stacks import in_cached_chunks
 from jdsim.linalg.forms import Dense, Factor, Form
 from jdsim.linalg.guards import divide_or_zero, with_gradient_of
-from jdsim.linalg.normalize import Mask, center, keep_pairs, scale_for, spread
+from jdsim.linalg.normalize import Mask, center, centered_columns, keep_pairs, scale_for, spread
 from jdsim.linalg.products import outer
 
 # Wide data is centred this many columns at a time, so that it is never copied whole.
@@ -16,12 +17,12 @@ _BLOCK_COLUMNS = 2048
 def linear_gram(x: Float[Array, "n p"], mask: Mask = None) -> tuple[Form, Bool[Array, ""]]:
     """The centred Gram at a scale near 1, in the smaller form, and whether `x` was finite."""
     n, p = x.shape
+    if n <= p < 2 * _BLOCK_COLUMNS:
+        return _dense_gram(x, mask)
     scale = scale_for(spread(x, mask))
     centered, finite = center(x, scale, mask)
     if p < n:
         return Factor(centered), finite
-    if p < 2 * _BLOCK_COLUMNS:
-        return Dense(outer(centered)), finite
 
     def gram_of(columns: Float[Array, "n block"]) -> tuple[Float[Array, "n n"], Bool[Array, ""]]:
         block, finite = center(jax.lax.stop_gradient(columns), scale, mask)
@@ -35,6 +36,12 @@ def linear_gram(x: Float[Array, "n p"], mask: Mask = None) -> tuple[Form, Bool[A
     whole = (p - 1) // _BLOCK_COLUMNS
     gram, finite = jax.lax.fori_loop(0, whole, add_block, gram_of(x[:, whole * _BLOCK_COLUMNS :]))
     return Dense(with_gradient_of(gram, outer(centered))), finite
+
+
+@in_cached_chunks
+def _dense_gram(x: Float[Array, "n p"], mask: Mask) -> tuple[Dense, Bool[Array, ""]]:
+    centered, finite = centered_columns(x, mask)
+    return Dense(outer(centered)), finite
 
 
 def rbf_gram(

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jdsim.linalg.decompose import unbatched_on_cpu
 from jdsim.linalg.distances import BLURRED
 from jdsim.linalg.guards import divide_or_zero, eps, redo_if, sqrt_or_zero
 from jdsim.linalg.normalize import Mask, count_rows, keep_rows, rescale
@@ -31,7 +32,10 @@ def nearest_neighbours(unit: Float[Array, "n p"], k: int, mask: Mask) -> Neighbo
     All are -1 if a row is zero, or if for most rows the k-th ties with the (2k + 1)-th.
     """
     counted = jnp.ones(len(unit), bool) if mask is None else mask
-    neighbours, is_clear = _search(jax.lax.stop_gradient(unit), k, mask)
+    # Under `vmap`, XLA would sort whole rows, and search all layers again if one needs that.
+    neighbours, is_clear = unbatched_on_cpu(
+        lambda unit, mask: _search(unit, k, mask), jax.lax.stop_gradient(unit), mask
+    )
     defined = (unit.any(1) | ~counted).all() & (2 * (is_clear & counted).sum() > counted.sum())
     return jnp.where(defined & counted[:, None], neighbours, -1)
 

@@ -57,7 +57,9 @@ def rescale(x: Float[Array, "n p"], axis: int | None = None) -> Float[Array, "n 
 
 def spread(x: Float[Array, "n p"], mask: Mask = None) -> Float[Array, ""]:
     """Half the largest distance of an entry from its column's anchor. It is 0 for constant data."""
-    return jnp.abs(from_anchor(jax.lax.stop_gradient(x), mask)).max()
+    x = _fill_masked(jax.lax.stop_gradient(x), mask)
+    # Unlike the distances themselves, the columns' extremes need no copy of the data.
+    return jnp.abs(jnp.stack([x.max(0), x.min(0)]) / 2 - anchor_row(x, mask) / 2).max()
 
 
 def from_anchor(x: Float[Array, "n p"], mask: Mask) -> Float[Array, "n p"]:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jdsim.linalg.products import spans_devices
+
 # A vmapped batch holds about this many numbers in its intermediates.
 BATCH_ELEMENTS = 2**24
 # An array of this size stays in a CPU's cache, beside those that are made from it.
@@ -23,7 +25,7 @@ def map_stack(function: Callable[[Any], Any], stack: Any, elements: int) -> Any:
 def in_cached_chunks(function: Callable) -> Callable:
     """`function`, which `vmap` on a CPU runs on a few items at a time, that stay in its cache.
 
-    It has no reverse-mode derivative of its own.
+    Derivatives are those of the plain function.
     """
     chunked = jax.custom_batching.custom_vmap(function)
 
@@ -32,18 +34,40 @@ def in_cached_chunks(function: Callable) -> Callable:
         (leaves, structure), flags = jax.tree.flatten(arguments), jax.tree.leaves(is_batched)
         stacks = {i: leaf for i, leaf in enumerate(leaves) if flags[i]}
 
-        def of_item(own: dict[int, Array]) -> Any:
-            return function(
-                *jax.tree.unflatten(structure, (dict(enumerate(leaves)) | own).values())
-            )
+        @jax.vmap
+        def of_items(own: dict[int, Array]) -> Any:
+            whole = dict(enumerate(leaves)) | own
+            return function(*jax.tree.unflatten(structure, whole.values()))
 
-        size = max(1, _CACHED_BYTES * count // max(stack.nbytes for stack in stacks.values()))
-        results = jax.lax.platform_dependent(
-            stacks, cpu=partial(jax.lax.map, of_item, batch_size=size), default=jax.vmap(of_item)
-        )
+        size = max(2, _CACHED_BYTES * count // max(1, *(stack.nbytes for stack in stacks.values())))
+        if size < count and not any(map(spans_devices, stacks.values())):
+            on_cpu = partial(_map_chunks, of_items, count=count, size=size)
+            results = jax.lax.platform_dependent(stacks, cpu=on_cpu, default=of_items)
+        else:
+            results = of_items(stacks)
         return results, jax.tree.map(lambda _: True, results)
 
-    return chunked
+    differentiable = jax.custom_jvp(lambda *arguments: chunked(*arguments))
+    differentiable.defjvp(partial(jax.jvp, function))
+    return differentiable
+
+
+def _map_chunks(function: Callable[[Any], Any], stack: Any, count: int, size: int) -> Any:
+    """Each step fetches the next chunk, since XLA does not vectorise work on a fresh slice."""
+
+    def chunk(start: Array | int) -> Any:
+        # The last one moves back to fit.
+        return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, start, size), stack)
+
+    def step(index: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
+        items, results = state
+        put = partial(jax.lax.dynamic_update_slice_in_dim, start_index=index * size, axis=0)
+        return chunk((index + 1) * size), jax.tree.map(put, results, function(items))
+
+    function = jax.jit(function)
+    shapes = jax.eval_shape(function, first := chunk(0))
+    empty = jax.tree.map(lambda like: jnp.zeros_like(like, shape=(count, *like.shape[1:])), shapes)
+    return jax.lax.fori_loop(0, -(-count // size), step, (first, empty))[1]
 
 
 def batch_size(count: int, elements: int) -> int:

@@ -7,17 +7,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jdsim.linalg.decompose import eigh, unbatched_on_cpu
+from jdsim.linalg.decompose import eigh, solve_triangular, unbatched_on_cpu
 from jdsim.linalg.forms import Dense, Factor, Form
 from jdsim.linalg.guards import (
     NOISE_ROUNDINGS,
     above_noise,
     divide_or_zero,
     eps,
+    redo_if,
     sqrt_or_zero,
     with_gradient_of,
 )
 from jdsim.linalg.products import dot, matmul, outer
+
+# Columns whose Gram is this near to the identity are made orthonormal by one more round.
+_MAX_SQUARED_SKEW = 0.01
 
 
 class Svd(NamedTuple):
@@ -37,6 +41,30 @@ def svd(a: Float[Array, "n p"]) -> Svd:
     thin = partial(jnp.linalg.svd, full_matrices=False)
     left, values, right = unbatched_on_cpu(lambda a: tuple(thin(a)), jax.lax.stop_gradient(a))
     return Svd(left, values, right.T)
+
+
+def span(a: Float[Array, "n p"]) -> Svd:
+    """In place of `svd`, where only the span of `a` matters. `a @ right` is still `left * values`.
+
+    Two rounds of Cholesky's factorisation take a third of the time, if `a` is well conditioned.
+    """
+    return svd(a) if a.shape[1] >= len(a) else unbatched_on_cpu(_span, jax.lax.stop_gradient(a))
+
+
+def _span(a: Float[Array, "n p"]) -> Svd:
+    is_used, identity = a.any(0).astype(a.dtype), jnp.eye(a.shape[1], dtype=a.dtype)
+
+    def whiten(columns: Float[Array, "n p"]) -> tuple[Float[Array, "p p"], Float[Array, ""]]:
+        """The matrix that makes the columns orthonormal, and how far they are from that."""
+        gram = outer(columns.T) + jnp.diag(1 - is_used)
+        root = unbatched_on_cpu(jnp.linalg.cholesky, gram)
+        return solve_triangular(root, identity, lower=True).T, dot(gram - identity, gram - identity)
+
+    first, _ = whiten(a)
+    second, error = whiten(nearly := matmul(a, first))
+    found = Svd(matmul(nearly, second), is_used, matmul(first, second))
+    # The error is NaN if a factorisation failed.
+    return redo_if(~(error < _MAX_SQUARED_SKEW), lambda _: svd(a), found)
 
 
 @jax.custom_jvp

@@ -21,7 +21,7 @@ from jdsim.linalg.decompose import eigh
 from jdsim.linalg.guards import divide_or_zero, eps, is_traced, sqrt_or_zero
 from jdsim.linalg.normalize import Flag, Mask, count_rows, rescale, unit_centered
 from jdsim.linalg.products import matmul, outer
-from jdsim.linalg.subspaces import basis, following, singular_values, svd
+from jdsim.linalg.subspaces import basis, following, singular_values, span, svd
 
 # Correlations within this many roundings of each other are tied.
 _TIE_ROUNDINGS = 32
@@ -52,7 +52,7 @@ class CCA(Measure):
 
     A layer that keeps k directions on n rows scores up to √(k / (n - 1)) against an independent
     one, so it is refused where that is high. Directions weaker than 100 eps of the strongest do not
-    count. A layer costs one SVD, and a pair O(nk² + k³). It has first-order gradients, and takes a
+    count. A layer costs at most one SVD, and a pair O(nk² + k³). It has first-order gradients, and takes a
     mask.
 
     Args:
@@ -103,7 +103,7 @@ class CCA(Measure):
         unit, _ = unit_centered(x, mask)
         # The span does not depend on each column's scale, so a weak column need not be lost.
         spanning = rescale(unit, axis=0) if self.variance is None else unit
-        found = svd(spanning)
+        found = span(spanning) if self.variance is None else svd(spanning)
         kept = found.resolved
         if self.variance is not None:
             shares = found.values**2

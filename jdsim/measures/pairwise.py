@@ -106,9 +106,8 @@ def _within_bound(ways: Ways, operands: list[Operand], mask: Mask) -> list[Stack
     ready = checks.on_device(ways[0], operands, mask)
     values = {}
     for members in stacking.groups(identity(operand.inputs) for operand in ready):
-        confounder = cache(
-            partial(steps.prepare_inputs, inputs=ready[members[0]].inputs, mask=mask)
-        )
+        inputs = ready[members[0]].inputs
+        confounder = cache(lambda way, inputs=inputs: steps.prepare_inputs(way, inputs, mask))
         for index in members:
             value = within_bound(ways, ready[index].data, confounder, mask)
             if is_traced(value) or is_too_rough(value):
