@@ -68,8 +68,10 @@ class Tiling(NamedTuple):
 
 
 class _Deal(NamedTuple):
+    """Spare rows and places have the sign 0."""
+
     row_signs: Float[np.ndarray, " rows"]
-    # The row in each place, and the place's sign, which is 0 for a spare one.
+    # The row in each place, and that place's sign.
     order: Int[np.ndarray, " places"]
     signs: Float[np.ndarray, " places"]
 
@@ -80,10 +82,11 @@ def _deal(tiling: Tiling) -> _Deal:
     random = np.random.RandomState(tiling.seed)
     order = random.permutation(tiling.tiles * tiling.height).astype(np.int32)
     row_signs, signs = (2 * random.randint(2, size=(2, len(order))) - 1).astype(np.float32)
+    row_signs[tiling.n :] = 0
     return _Deal(row_signs[: tiling.rows], order, signs * (order < tiling.rows))
 
 
-def _hadamard(size: int, stack: Float[Array, "size*k p"]) -> Float[Array, "size k*p"]:
+def _hadamard(size: int, stack: Float[Array, "m ..."]) -> Float[Array, "size part"]:
     """Each of `size` equal parts as a sum of all, with the signs of a row of Hadamard's matrix."""
     bits, done = size.bit_length() - 1, 0
     for stages_left in range(math.ceil(bits / _MAX_HADAMARD_BITS), 0, -1):
@@ -95,8 +98,10 @@ def _hadamard(size: int, stack: Float[Array, "size*k p"]) -> Float[Array, "size 
     return stack.reshape(size, -1)
 
 
-def _whole_groups(columns: Float[Array, "n p"], tiling: Tiling) -> Float[Array, "rows p"]:
-    return jnp.pad(columns, ((0, tiling.rows - tiling.n), (0, 0)))
+def _signed(
+    columns: Float[Array, "n p"], order: Int[np.ndarray, " m"], signs: Float[np.ndarray, " m"]
+) -> Float[Array, "m p"]:
+    return columns.at[order % len(columns)].get(mode="promise_in_bounds") * signs[:, None]
 
 
 def _mixed(
@@ -104,9 +109,9 @@ def _mixed(
 ) -> tuple[Float[Array, "rows p"], Float[Array, "tiles height p"]]:
     """The rows once they are mixed in groups, and once they are also mixed across the tiles."""
     row_signs, order, signs = _deal(tiling)
-    signed = _whole_groups(columns, tiling) * (row_signs[:, None] / math.sqrt(tiling.group))
+    signed = _signed(columns, np.arange(tiling.rows), row_signs / math.sqrt(tiling.group))
     spread = _hadamard(tiling.group, signed).reshape(signed.shape)
-    dealt = spread.at[order % tiling.rows].get(mode="promise_in_bounds") * signs[:, None]
+    dealt = _signed(spread, order, signs)
     return spread, _hadamard(tiling.tiles, dealt).reshape(tiling.tiles, tiling.height, -1)
 
 
@@ -150,7 +155,7 @@ def _of_diagonal(entries: Float[Array, " n"], tiling: Tiling) -> _Folded:
     places = np.argsort(order)[: tiling.rows].astype(np.int32).reshape(group, -1)
     # Or the compiler would spend long on working out constants.
     places, signs = jax.lax.optimization_barrier((places, signs[places]))
-    sums = _hadamard(group, _whole_groups(entries[:, None], tiling)) / group
+    sums = _hadamard(group, jnp.pad(entries, (0, tiling.rows - tiling.n))) / group
     blocks = sums[np.bitwise_xor.outer(*[np.arange(group)] * 2)] * signs[:, None] * signs
     tile, row = jnp.divmod(places, height)
     targets = ((tile[:, None] ^ tile) * height + row[:, None]) * height + row

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, UInt
 
-from jdsim.linalg.stacks import in_cached_chunks
 from jdsim.linalg.forms import Dense, Factor, Form
 from jdsim.linalg.guards import divide_or_zero, with_gradient_of
 from jdsim.linalg.normalize import Mask, center, centered_columns, keep_pairs, scale_for, spread
 from jdsim.linalg.products import outer
+from jdsim.linalg.stacks import in_cached_chunks
 
 # Wide data is centred this many columns at a time, so that it is never copied whole.
 _BLOCK_COLUMNS = 2048

@@ -1,7 +1,7 @@
 """Many representations against many: one preparation each, then products."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import jax
