@@ -52,8 +52,8 @@ class CCA(Measure):
 
     A layer that keeps k directions on n rows scores up to √(k / (n - 1)) against an independent
     one, so it is refused where that is high. Directions weaker than 100 eps of the strongest do not
-    count. A layer costs at most one SVD, and a pair O(nk² + k³). It has first-order gradients, and takes a
-    mask.
+    count. A layer costs at most one SVD, and a pair O(nk² + k³). It has first-order gradients,
+    and takes a mask.
 
     Args:
         variance: SVCCA (Raghu et al. 2017): first keep the fewest principal components that reach
