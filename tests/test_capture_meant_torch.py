@@ -236,3 +236,53 @@ def test_blocks_in_a_sequential():
         "1",
     ]
     assert repeated_blocks(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))) == []
+
+
+class Wrapped(nn.Module):
+    def __init__(self, batch_first):
+        super().__init__()
+        self.embed, self.batch_first = nn.Embedding(50, 8), batch_first
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=batch_first)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.norm = nn.LayerNorm(8)
+
+    def forward(self, ids):
+        x = self.embed(ids if self.batch_first else ids.T)
+        return self.norm(self.encoder(x, src_key_padding_mask=ids == 0))
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_the_key_padding_of_torchs_own_transformer_is_not_pooled(batch_first):
+    model, ids = Wrapped(batch_first).eval(), IDS * MASK
+    for name in ("encoder.layers.1", "norm"):
+        alone = [hooked(model, name, row[row != 0][None]).reshape(-1, 8).mean(0) for row in ids]
+        assert_close(capture(model, ids, layers=name, pool="mean")[name], alone, 1e-5)
+    with pytest.raises(ValueError, match=r"embed comes before encoder.*pool_mask="):
+        capture(model, ids, layers=["embed", "norm"], pool="mean")
+    assert len(capture(model, ids, layers=["embed", "norm"], pool="mean", pool_mask=MASK)) == 2
+
+
+def test_padding_on_the_left_needs_positions_where_they_are_absolute():
+    model, mask = (
+        from_config("gpt2", **SMALL, vocab_size=50, bos_token_id=0, eos_token_id=0),
+        MASK.flip(1),
+    )
+    options = {"attention_mask": mask, "layers": "ln_f", "pool": "mean"}
+    with pytest.raises(ValueError, match=r"padding on the left.*position_ids="):
+        capture(model, IDS, **options)
+    alone = [
+        hooked(model, "ln_f", ids[real > 0][None])[0].mean(0)
+        for ids, real in zip(IDS, mask, strict=True)
+    ]
+    found = capture(model, IDS, position_ids=(mask.cumsum(1) - 1).clamp(min=0), **options)
+    assert_close(found["ln_f"], alone, 1e-5)
+    capture(from_config("llama", **TEXT), IDS, **options | {"layers": "norm"})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_models_whose_layers_cannot_be_read():
+    model, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(4, 2)
+    with pytest.raises(TypeError, match="TorchScript model hides its layers"):
+        capture(torch.jit.script(model), x)
+    with pytest.raises(ValueError, match=r"0\.weight has no values: it is offloaded"):
+        capture(model.to("meta"), x)

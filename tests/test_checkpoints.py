@@ -38,7 +38,8 @@ def save_flat(model, path, wanted=(nnx.Param, nnx.BatchStat)):
         ("epoch=1-step=20-loss=0.7.ckpt epoch=0-step=10-loss=0.9.ckpt", [10, 20]),
         ("checkpoint-20/model.safetensors checkpoint-3/model.safetensors", [3, 20]),
         ("step7.pt", [7]),
-        ("best.pt step10.pt step9.pt", ["best", "step9", "step10"]),
+        ("best.pt step10.pt step9.pt", [9, 10, "best"]),
+        ("last.ckpt epoch=0-step=10.ckpt epoch=1-step=20.ckpt", [10, 20, "last"]),
         ("lr0.1.pt lr0.05.pt", ["lr0.05", "lr0.1"]),
         ("step2k.pt step500.pt", ["step2k", "step500"]),
         ("a/step1.pt b/step1.pt", ["a/step1", "b/step1"]),
@@ -136,12 +137,41 @@ def test_pytorch_files(tmp_path):
     save_model(saved[2], tmp_path / "step2.safetensors")
     (tmp_path / "step3").mkdir()
     save_model(saved[3], tmp_path / "step3/model.safetensors")
-    torch.save(
-        {"model": saved[4].state_dict(), "args": argparse.Namespace()}, tmp_path / "step4.pt"
-    )
+    older = {k: a for k, a in saved[4].state_dict().items() if "num_batches" not in k}
+    others = {"args": argparse.Namespace(lr=0.1), "metric": np.float64(0.5)}
+    torch.save({"model": older} | others, tmp_path / "step4.pt")
+    torch.save({"model": older, "args": argparse.ArgumentParser}, tmp_path / "step5.pt")
     run, x = checkpoints(model, tmp_path / "step*"), torch.tensor(X)
-    for step in range(4):
+    for step in range(5):
         assert run[step](x).equal(saved[step](x))
+    assert checkpoints(model, {"mine": tmp_path / "step1.pt"})["mine"](x).equal(saved[1](x))
     assert model(x).equal(built(0)(x))
     with pytest.raises(ValueError, match="could run code"):
-        run[4]
+        run[5]
+
+
+@pytest.mark.slow
+def test_a_pruned_model(tmp_path):
+    torch, prune = map(pytest.importorskip, ["torch", "torch.nn.utils.prune"])
+    model, saved = (prune.l1_unstructured(torch.nn.Linear(4, 4), "weight", 0.5) for _ in "ab")
+    torch.save(saved.state_dict(), tmp_path / "step1.pt")
+    assert checkpoints(model, tmp_path / "*")[1](torch.tensor(X)).equal(saved(torch.tensor(X)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["vit", "dinov2", "gpt_neox"])
+def test_folders_from_transformers(tmp_path, kind):
+    torch, hf = map(pytest.importorskip, ["torch", "transformers"])
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16}
+    config = hf.AutoConfig.for_model(kind, **sizes, intermediate_size=8)
+    auto = hf.AutoModelForCausalLM if kind == "gpt_neox" else hf.AutoModelForImageClassification
+    model, saved = auto.from_config(config), auto.from_config(config)
+    saved.save_pretrained(tmp_path / "checkpoint-7")
+    loaded = checkpoints(model, tmp_path / "*")[7]
+    torch.testing.assert_close(loaded.state_dict(), saved.state_dict())
+
+
+def test_an_orbax_tree_with_text_in_it(tmp_path):
+    saved = nnx_model(1)
+    ocp.PyTreeCheckpointer().save(tmp_path / "step1", {"model": nnx.state(saved), "name": "run"})
+    np.testing.assert_array_equal(checkpoints(nnx_model(0), tmp_path / "*")[1](X), saved(X))

@@ -8,6 +8,7 @@ import pandas
 import pytest
 from PIL import Image
 
+from jdsim import compare
 from jdsim.comparing.examples import read_examples
 
 TEXTS = [f'Ana said "no", {i} times; then left.' for i in range(9)]
@@ -53,6 +54,8 @@ def contents(data, **options):
         ("titled.csv", "Reviews of 2024,,,\n" + FRAME.to_csv(index=False) + ",,,\n"),
         ("tabs.tsv", FRAME.to_csv(sep="\t", index=False)),
         ("lines.jsonl", FRAME.to_json(orient="records", lines=True)),
+        ("column.tsv", FRAME.review.rename("text").to_csv(sep="\t", index=False)),
+        ("columns.json", FRAME.to_json()),
         ("list.json", json.dumps(FRAME.to_dict("records"))),
     ],
     ids=lambda value: value if len(value) < 20 else "",
@@ -123,6 +126,8 @@ def test_a_hugging_face_data_set():
     columns["audio"] = [{"bytes": file.getvalue(), "path": None}] * 4
     data = datasets.Dataset.from_dict({name: list(cells) for name, cells in columns.items()})
     data = data.select([3, 1, 0])
+    with pytest.raises(TypeError, match="streaming data set"):
+        compare("a", "b", data.to_iterable_dataset())
     assert contents(data.select_columns(["caption", "label"])) == [TEXTS[i] for i in (3, 1, 0)]
     np.testing.assert_array_equal(contents(data, column="image"), PIXELS[[3, 1, 0]])
     np.testing.assert_allclose(contents(data, column="audio")[0], wave, atol=1e-6)
@@ -148,6 +153,14 @@ def test_deep_images_keep_their_levels_and_their_brightness(tmp_path, suffix, dt
         deep = np.round(levels * white / 255).astype(dtype)
         Image.fromarray(deep).save(tmp_path / f"{name}.{suffix}")
     np.testing.assert_array_equal(np.array(contents(tmp_path))[..., 0], [grey, grey // 16])
+
+
+def test_the_scale_of_deep_images_does_not_depend_on_which_are_chosen():
+    images = [
+        Image.fromarray(np.full((2, 2), level, np.uint16)) for level in (1000, 1000, 1000, 4095)
+    ]
+    firsts = {np.asarray(read_examples(images, 2, seed=seed).read(0)).max() for seed in range(8)}
+    assert firsts == {round(255 * 1000 / 4095)}
 
 
 def test_images_whose_white_is_unknown():

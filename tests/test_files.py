@@ -69,8 +69,11 @@ CSV = {
     "those in quotes": lambda: NAMED.to_csv("x.csv", decimal=","),
     "doubled line ends": lambda: NAMED.to_csv("x.csv", lineterminator="\r\r\n"),
     "floats named like labels": lambda: NAMED.rename(
-        columns={"unit0": "target", "unit1": "refractive_index"}
+        columns={"unit0": "target", "unit1": "refractive_index", "unit2": "row", "unit3": "unit_id"}
     ).to_csv("x.csv"),
+    "words that are no summary": lambda: NAMED.set_axis(
+        ["true", "1990", *(f"word{i}" for i in range(57)), "mean"]
+    ).to_csv("x.csv", index_label="word"),
     "parquet": lambda: NAMED.assign(label=np.arange(60) % 3, kind="a").to_parquet("x.parquet"),
     "a list column": lambda: pandas.DataFrame({"f": list(X), "age": 3}).to_parquet("x.parquet"),
     "netCDF": lambda: xarray.DataArray(X).to_netcdf("x.nc", engine="scipy"),
@@ -173,6 +176,29 @@ def test_a_folder_of_arrays_that_have_one_row(widths, by_image):
     assert_layers(io.load("."), layers)
     with pytest.raises(ValueError, match="'image0' in the one and 'image11'"):
         sweep(io.load("."), {"y": TABLE[:12].set_axis(images[::-1])}, measure=CKA())
+
+
+@pytest.mark.parametrize(
+    ("table", "column"),
+    [
+        ((4 * NAMED).astype(int), np.arange(60) ** 2),
+        (NAMED, 0.5 + np.arange(60) * 1.25),
+        (NAMED[:21], np.arange(21) % 7),
+    ],
+)
+def test_a_column_of_items_or_times_is_asked_about(table, column):
+    table.assign(trial=column).to_csv("x.csv", index=False)
+    with pytest.raises(ValueError, match=r"column trial .*drop='trial'.*keep='trial'"):
+        io.load("x.csv")
+    assert_layers(io.load("x.csv", drop="trial"), {"x": table})
+    assert_layers(io.load("x.csv", keep="trial"), {"x": table.assign(trial=column)})
+
+
+def test_a_folder_of_vectors_is_refused():
+    for i, row in enumerate(X):
+        np.save(f"image{i}.npy", row)
+    with pytest.raises(ValueError, match=r"could be an example or a layer.*x\[None\]"):
+        io.load(".")
 
 
 def test_a_captured_folder_keeps_its_groups():

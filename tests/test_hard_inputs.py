@@ -171,7 +171,8 @@ def test_ties_in_labels_and_counts(ranking, width):
     rng = np.random.default_rng(0)
     labels = np.eye(width)[rng.integers(0, 5, 90)]
     counts, more = rng.poisson(0.7 + labels), rng.poisson(1.5, labels.shape)
-    for measure in (RSA(ranking=ranking), DRSA(distance="euclidean", ranking=ranking)):
+    partial = DRSA(distance="euclidean", correlation="partial_spearman", ranking=ranking)
+    for measure in (RSA(ranking=ranking), partial):
         assert_close(measure(labels, counts, more), expected(measure, labels, counts, more), 1e-6)
 
 

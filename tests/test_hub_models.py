@@ -288,3 +288,36 @@ def test_whisper_leaves_out_its_padding(tmp_path, clips):
     options = {"layers": "*.layers.1", "pool": "mean", "pool_mask": made["attention_mask"]}
     with pytest.warns(UserWarning, match="only its encoder"):
         assert_close(capture(model, made, **options)["encoder.layers.1"], wanted, 1e-5)
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
+    hf.BertModel(hf.BertConfig(**TEXT)).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="has no tokenizer"):
+        run(tmp_path, LINES)
+
+
+def test_siglip_reads_texts_of_the_length_that_it_was_trained_on(tmp_path):
+    sizes = TEXT | {"max_position_embeddings": 16, "bos_token_id": 0, "eos_token_id": 0}
+    config = hf.SiglipConfig(text_config=sizes, vision_config=VISION)
+    model = saved(tmp_path, hf.SiglipModel(config)).text_model
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path, pad_token="w1")
+    tokenizer.save_pretrained(tmp_path)
+    padded = tokenizer(LINES, padding="max_length", max_length=16, return_tensors="pt")
+    tokens = output_of(model, "encoder.layers.1", padded["input_ids"])
+    wanted = [one[: len(ids)].mean(0) for one, ids in zip(tokens, IDS, strict=True)]
+    assert_close(run(tmp_path, LINES)["encoder.layers.1"], wanted, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:At least one mel filter")
+def test_a_sound_that_is_longer_than_the_model_hears_is_reported(tmp_path, clips):
+    model = hf.ASTModel(hf.ASTConfig(**SMALL, max_length=32, num_mel_bins=32))
+    saved(tmp_path, model, hf.ASTFeatureExtractor(max_length=32, num_mel_bins=32))
+    with pytest.warns(UserWarning, match=r"1 sounds are cut to their first 0\.335 seconds"):
+        assert len(run(tmp_path, clips)) == 2
+
+
+@pytest.mark.parametrize("suffix", ["mp3", "ogg"])
+def test_a_column_of_paths_to_compressed_sounds(tmp_path, suffix):
+    soundfile.write(tmp_path / f"a.{suffix}", tone(0.5, 16_000, 300), 16_000)
+    (tmp_path / "a.csv").write_text(f"file_name,size\na.{suffix},1\n")
+    assert_close(read_examples(tmp_path / "a.csv", 9).read(0), tone(0.5, 16_000, 300), 0.05)

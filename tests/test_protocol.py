@@ -155,8 +155,10 @@ def test_a_subclass_loses_the_fast_paths_of_what_it_rewrites():
 def test_mistakes():
     with pytest.raises(TypeError, match="must define embed"):
         type("Empty", (Measure,), {})()
-    with pytest.warns(UserWarning, match="overrides compare.*override embed or score"):
-        type("Old", (CKA,), {"compare": lambda self, a, b: 0})
+    own = {"compare": lambda self, a, b: 0}
+    for bases, methods in [((CKA,), own), ((type("Mixin", (), own), CKA), {})]:
+        with pytest.raises(TypeError, match=r"overrides compare.*override embed or score"):
+            type("Old", bases, methods)
     with pytest.raises(TypeError, match="never sees the confounder"):
         type("Own", (DCKA,), {"embed": lambda self, x: x})
     with pytest.raises(TypeError, match=r"unhashable type: 'list'.*tuples"):

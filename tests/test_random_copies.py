@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.fft
 from cases import assert_close, gaussian
 from flax import linen, nnx
 
@@ -64,42 +63,24 @@ def with_table(table):
     return model
 
 
-def sinusoids(length, width):
-    angles = np.arange(length)[:, None] * 1e4 ** -(np.arange(width) // 2 * 2 / width)
-    return np.where(np.arange(width) % 2, np.cos(angles), np.sin(angles))
+def test_a_stored_array_that_nothing_makes_anew_is_refused():
+    for model in (
+        with_table(gaussian(3, 3)),
+        linen.Dense(2).bind({"codes": {"table": gaussian(3)}}),
+    ):
+        with pytest.raises(TypeError, match=r"table.* is no parameter.*randomize="):
+            models.untrained(model, KEY)
+    assert_close(models.untrained(with_table(np.arange(3)), KEY).table[...], [0, 1, 2], 0)
 
 
-CONSTANTS = {
-    "vector": gaussian(500),
-    "colour matrix": gaussian(3, 3),
-    "causal mask": np.tri(100),
-    "additive mask": np.where(np.tri(100), 0, -np.inf),
-    "graph": 1.0 * (gaussian(50, 50) > 1),
-    "positions": sinusoids(500, 512)[None],
-    "positions, transposed": sinusoids(16, 4096).T,
-    "few positions": sinusoids(8, 32),
-    **{f"DCT of {n}": scipy.fft.dct(np.eye(n), norm="ortho") for n in (8, 40, 64, 80, 128)},
-    **{f"DFT of {n}": np.fft.fft(np.eye(n)).imag for n in (31, 127, 200, 400)},
-}
-
-
-@pytest.mark.parametrize("name", CONSTANTS)
-def test_a_constant_is_kept_and_named(name):
-    table = CONSTANTS[name].astype(np.float32)
-    with pytest.warns(UserWarning, match="keeps table"):
-        np.testing.assert_array_equal(models.untrained(with_table(table), KEY).table[...], table)
-
-
-@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-@pytest.mark.parametrize("shape", [(512, 16), (3, 3, 32, 64), (8, 8)])
-def test_weights_that_are_stored_as_no_parameter_are_shuffled(shape, dtype):
-    table = jnp.asarray(gaussian(*shape), dtype)
-    fresh = models.untrained(with_table(table), KEY).table[...]
-    bound = linen.Dense(2).bind({"codes": {"table": table}})
-    for new in (fresh, models.untrained(bound, KEY).variables["codes"]["table"]):
-        assert new.dtype == dtype
-        np.testing.assert_array_equal(jnp.sort(new, None), jnp.sort(table, None))
-        assert (new == table).mean() < 0.1
+@pytest.mark.parametrize("name", ["B", "w_b", "beta", "A"])
+def test_a_matrix_is_drawn_whatever_its_name(name):
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    setattr(model, name, nnx.Param(jnp.ones((100, 50))))
+    model.b = nnx.Param(jnp.ones(50))
+    copy = models.untrained(model, KEY)
+    assert_close(getattr(copy, name)[...].std(), 0.1, 0.01)
+    assert not copy.b[...].any()
 
 
 class Linen(linen.Module):

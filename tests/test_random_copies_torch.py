@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from cases import assert_close, gaussian
 
-from jdsim import baseline, models
+from jdsim import baseline, capture, models
 from jdsim.selftest import reference
 
 torch = pytest.importorskip("torch")
@@ -129,30 +129,54 @@ def test_a_constructor_that_loads_or_seeds_leaves_nothing_in_a_copy():
     assert not any(map(torch.equal, first.parameters(), second.parameters()))
 
 
-def test_buffers_of_a_frozen_norm_are_reset_and_others_are_named():
+def test_buffers_of_a_frozen_norm_are_reset_and_others_are_refused():
     model = nn.Sequential(torchvision.ops.FrozenBatchNorm2d(2))
-    model.register_buffer("codebook", torch.zeros(2))
-    with pytest.warns(UserWarning, match="keeps codebook: "):
-        fresh = models.untrained(after_training(model), KEY)
-    assert_close(fresh.codebook, 7, 0)
+    fresh = models.untrained(after_training(model), KEY)
     torch.testing.assert_close(fresh[0].state_dict(), model[0].state_dict(), rtol=0, atol=1e-4)
+    model.register_buffer("codebook", torch.zeros(2))
+    with pytest.raises(TypeError, match=r"codebook is no parameter.*randomize="):
+        models.untrained(model, KEY)
 
 
-def test_weights_in_a_buffer_do_not_reach_the_baseline():
-    class Frozen(nn.Module):
-        def __init__(self, weights):
+class Stored(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+        self.register_buffer("codebook", torch.randn(size, size))
+        self.register_buffer("positions", torch.arange(float(size)))
+        self.register_buffer("mask", torch.ones(size, size, dtype=torch.uint8).tril())
+
+
+def test_buffers_come_from_a_new_build_of_their_module():
+    model = nn.Sequential(Stored(30))
+    model[0].codebook += 7
+    first, second = (models.untrained(model, jax.random.key(seed))[0] for seed in (0, 1))
+    assert_close([first.codebook.mean(), first.codebook.std()], [0, 1], 0.15)
+    assert not first.codebook.equal(second.codebook)
+    assert_close(first.positions, np.arange(30), 0)
+    assert_close(first.mask, np.tri(30), 0)
+
+
+def test_packed_and_eight_bit_weights_are_captured_but_not_drawn():
+    class Packed(nn.Module):
+        def __init__(self):
             super().__init__()
-            self.register_buffer("stored", weights)
+            self.register_buffer("qweight", torch.zeros(4, 4, dtype=torch.int32))
 
         def forward(self, x):
-            return x @ self.stored
+            return x @ self.qweight.float()
 
-    # The layer reads four directions of its 32 inputs, and an untrained one reads them all.
-    x, weights = gaussian(200, 32), gaussian(32, 4, seed=1) @ gaussian(4, 64, seed=2)
-    model = nn.Sequential(Frozen(torch.tensor(weights)))
-    factor = baseline(model, torch.tensor(x), key=KEY, layers="0")["0"]
-    assert reference.cka(factor, x) > 0.9
-    assert reference.cka(factor, x @ weights) < 0.5
+    class Small(nn.Linear):
+        def forward(self, x):
+            return x @ self.weight.float()
+
+    packed, small, x = Packed(), Small(4, 4, bias=False), gaussian(6, 4)
+    packed.qweight += torch.eye(4, dtype=torch.int32)
+    small.weight = nn.Parameter(torch.eye(4).to(torch.float8_e4m3fn), requires_grad=False)
+    for model in map(nn.Sequential, (packed, small)):
+        assert_close(capture(model, x, layers="0")["0"], x, 0)
+        with pytest.raises(TypeError, match=r"weight does not hold floats.*quantised"):
+            models.untrained(model, KEY)
 
 
 def test_quantised_weights_are_refused():

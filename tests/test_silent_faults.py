@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pandas
 import pytest
+import scipy.ndimage
+import scipy.sparse
+import scipy.special
 from cases import assert_close, gaussian, triple
 from scipy.spatial.distance import pdist, squareform
 from scipy.stats import ortho_group, rankdata
@@ -76,7 +79,7 @@ def test_unrelated_stimuli_shown_four_times():
         assert -0.1 < score < 0.05
         with pytest.raises(ValueError, match=r"x nearly repeat.*Predictivity\(groups="):
             Predictivity()(repeats, y)
-        assert np.isnan(traced(repeats, gaussian(120, 40)))
+        assert_close(traced(repeats, y), held_out(repeats, y, None), 1e-4)
         assert_close(Predictivity(groups=False)(repeats, y), held_out(repeats, y, None), 1e-4)
     with pytest.raises(ValueError, match="x are labelled as repeats"):
         Predictivity()(pandas.DataFrame(gaussian(120, 4), groups), y)
@@ -158,7 +161,7 @@ def test_cca_where_chance_is_low_or_asked_for():
     x, y = gaussian(2, 200, 90)
     assert_close(CCA(max_chance=1)(x, y), reference.cca(x, y), 1e-5)
     traced, few = jax.jit(CCA(variance=0.99)), [a[:, :5] @ a[:5] for a in (x, y)]
-    assert np.isnan(traced(x, y))
+    assert_close(traced(x, y), reference.cca(x, y, variance=0.99), 1e-5)
     for measure in (traced, CCA(variance=0.99)):
         assert_close(measure(*few), reference.cca(*few, variance=0.99), 1e-5)
     with pytest.raises(ValueError, match="for its 200 rows"):
@@ -174,9 +177,8 @@ RDMS, GRAMS = RSA(distance="precomputed"), CKA(kernel="precomputed")
 # A measure, data of the wrong kind, the error, and the nearest data that it should take.
 WRONG_KINDS = {
     "RDM": (RSA(), RDM, "read as features.*distance='precomputed'", RDM[..., None]),
-    "stack": (CKA(), np.stack([RDM] * 60), "square and symmetric", gaussian(60, 60, 60)),
     "Gram": (CKA(), X @ X.T, "kernel='precomputed'", gaussian(60, 60)),
-    "condensed": (CKA(), pdist(X[:12]), "condensed distances of 12", gaussian(66)),
+    "condensed": (RSA(), pdist(X[:12]), "condensed distances of 12", gaussian(66, 1)),
     "similarities": (RDMS, np.corrcoef(X), "holds similarities", RDM + np.diag([np.inf] * 60)),
     "lower half": (RDMS, np.tril(RDM), "not symmetric", np.triu(RDM)),
     "distances": (GRAMS, RDM, "holds distances", -0.5 * RDM**2),
@@ -200,11 +202,45 @@ def test_data_of_the_wrong_kind_is_refused(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", WRONG_KINDS)
-def test_under_jit_it_gives_nan(kind):
-    measure, wrong, _, right = WRONG_KINDS[kind]
-    assert np.isnan(jax.jit(measure)(wrong, wrong))
-    assert_close(jax.jit(measure)(right, right), 1, 1e-5)
+def test_under_jit_values_are_taken_as_declared_and_shapes_are_checked():
+    assert_close(jax.jit(CKA())(RDM, Y), reference.cka(RDM, Y), 1e-5)
+    with pytest.raises(ValueError, match="condensed distances of 16"):
+        jax.jit(RSA())(*gaussian(2, 120))
+
+
+@pytest.mark.parametrize("rows", [119, 120])
+def test_positive_vectors_of_any_length(rows):
+    x, y = abs(gaussian(2, rows))
+    assert_close(jdsim.cka(x, y), np.corrcoef(x, y)[0, 1] ** 2, 1e-5)
+
+
+def test_a_batch_of_symmetric_matrices_is_a_batch_of_examples():
+    inputs = np.array(list(map(np.corrcoef, gaussian(60, 20, 9))), np.float32)
+    assert_close(jdsim.dcka(X, Y, inputs), reference.dcka(X, Y, inputs.reshape(60, -1)), 1e-5)
+
+
+def test_a_sparse_matrix():
+    x = np.maximum(X, 0)
+    for sparse in (scipy.sparse.csr_matrix(x), scipy.sparse.coo_array(x)):
+        assert_close(jdsim.cka(sparse, Y), reference.cka(x, Y), 1e-5)
+    with pytest.raises(ValueError, match="the sparse matrix x on 10,000,000 rows would need"):
+        jdsim.cka(scipy.sparse.coo_array((10**7, 10**7)), Y)
+
+
+@pytest.mark.slow
+def test_the_probabilities_of_a_rare_class():
+    positive = scipy.special.expit(12 * (X[:, :1] - np.quantile(X[:, 0], 0.86)) / X[:, 0].std())
+    x, measure = np.hstack([positive, 1 - positive]), Deconfounded(jdsim.DistanceCorrelation())
+    for score in (measure, jax.jit(measure)):
+        assert_close(score(x, Y, Z), reference.score(measure, x, Y, Z), 1e-4)
+
+
+@pytest.mark.parametrize("smoothing", [1, 3, 10])
+def test_predictivity_refuses_series_that_are_smooth_in_time(smoothing):
+    x, y = scipy.ndimage.gaussian_filter1d(gaussian(2, 300, 200), smoothing, axis=1)
+    for order in (np.arange(300), np.random.default_rng(0).permutation(300)):
+        with pytest.raises(ValueError, match="stretch of a time series"):
+            Predictivity()(x[order], y[order])
 
 
 def test_the_wrong_kind_as_a_confounder_or_in_a_stream():
@@ -230,13 +266,27 @@ def test_one_feature_on_as_many_rows_as_an_rdm_has_pairs():
 def test_drsa_on_tied_distances(noise):
     labels, z = np.random.default_rng(0).integers(0, 10, (2, 200)), gaussian(200, 32)
     x, y = np.eye(10, dtype="f4")[labels] + noise * gaussian(2, 200, 10)
+    with pytest.raises(ValueError, match=r"distances of x are tied.*partial_spearman"):
+        jdsim.drsa(x, y, z)
     # There is nothing to remove, and plain RSA is at chance.
-    assert_close(jdsim.drsa(x, y, z), reference.rsa(x, y), 0.005)
+    assert_close(jdsim.drsa(x, y, z, correlation="partial_spearman"), reference.rsa(x, y), 0.005)
     # With labels that the inputs decide, they are still regressed out.
     x, y = np.eye(10, dtype="f4")[[z[:, :10].argmax(1), z[:, 2:12].argmax(1)]]
     ranks = [rankdata(pdist(a)) for a in (x, y, z)]
     rest = (r - np.polyval(np.polyfit(ranks[2], r, 1), ranks[2]) for r in ranks[:2])
-    assert_close(jdsim.drsa(x, y, z), np.corrcoef(*rest)[0, 1], 1e-4)
+    found = jdsim.drsa(x, y, z, correlation="partial_spearman")
+    assert_close(found, np.corrcoef(*rest)[0, 1], 1e-4)
+
+
+def test_drsa_on_rows_of_zeros_in_any_order():
+    x, y, z = triple(300)
+    few, half = (np.maximum(x, 0) * (np.arange(300) >= zeros)[:, None] for zeros in (60, 150))
+    for seed in range(4):
+        order = np.random.default_rng(seed).permutation(300)
+        found = jdsim.drsa(few[order], y[order], z[order])
+        assert_close(found, reference.drsa(few, y, z), 1e-4)
+        with pytest.raises(ValueError, match="partial_spearman"):
+            jdsim.drsa(half[order], y[order], z[order])
 
 
 @pytest.mark.parametrize("measure", [MutualKNN(), CKNNA(), Deconfounded(CKNNA())], ids=repr)

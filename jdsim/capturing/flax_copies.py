@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,15 +10,16 @@ from flax import linen, nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from jdsim.capturing import flax_pass
-from jdsim.capturing.default_init import looks_like_weights, mean_and_std, warn_kept
+from jdsim.capturing.default_init import mean_and_std, refuse_stored
 from jdsim.capturing.stacks import names_of, shapes_of, stacks
-from jdsim.linalg.devices import to_numpy
 
 Weights = Float[Array, "..."]
 Model = nnx.Module | linen.Module
 
 # The kernels of Linen's attention have their input axis first, and two output axes.
 _ATTENTION_INPUTS = ("query", "key", "value")
+# What a pass leaves behind, and no later one learns from.
+_OF_A_PASS = nnx.Intermediate, nnx.Cache, nnx.Perturbation
 
 
 def std(weights: Weights) -> Float[Array, ""]:
@@ -55,7 +55,7 @@ def untrained(model: Model, key: PRNGKeyArray, args: tuple, kwargs: dict[str, An
     if isinstance(model, linen.Module):
         made = flax_pass.initial_variables(model, key, args, kwargs) if args or kwargs else {}
         return _untrained_linen(model, key, made)
-    graph, learned, *rest = nnx.split(model, (nnx.Param, nnx.BatchStat), ...)
+    graph, learned, *rest = nnx.split(model, (nnx.Param, nnx.BatchStat), _OF_A_PASS, ...)
     modules = {tuple(map(str, path)): module for path, module in nnx.iter_modules(model)}
     stacked = {path for paths in stacks(shapes_of(learned)).values() for path in paths}
 
@@ -71,22 +71,14 @@ def untrained(model: Model, key: PRNGKeyArray, args: tuple, kwargs: dict[str, An
             return jnp.full_like(old, names[-1] in ("scale", "var"))
         return _by_rule(names, old, key, shape, _nnx_fan_in(module, names[-1]))
 
-    kept: list[str] = []
-    # The parameters take the first keys that follow from this one.
-    own_key = jax.random.fold_in(key, len(jax.tree.leaves(learned)))
-    others = _redraw(rest[0], own_key, partial(_stored_array, kept))
-    warn_kept(kept)
-    return nnx.merge(graph, _redraw(learned, key, draw), others, copy=True)
+    for path, array in jax.tree.leaves_with_path(rest[-1]):
+        _unless_float(names_of(path), array)
+    return nnx.merge(graph, _redraw(learned, key, draw), *rest, copy=True)
 
 
-def _stored_array(kept: list[str], names: tuple[str, ...], old: Any, key: PRNGKeyArray) -> Any:
-    """An array that is no parameter: shuffled if it was learned, and else named in `kept`."""
-    if not _is_float(old):
-        return old
-    if looks_like_weights(old):
-        return _placed_like(old, shuffled(jnp.asarray(to_numpy(old)), key))
-    kept.append(".".join(names))
-    return old
+def _unless_float(names: tuple[str, ...], stored: Any) -> Any:
+    """Counters, indices and random keys stay as they are."""
+    return refuse_stored(".".join(names)) if _is_float(stored) else stored
 
 
 def _nnx_shape(module: nnx.Module | None, name: str) -> tuple[int, ...] | None:
@@ -113,20 +105,19 @@ def _untrained_linen(model: linen.Module, key: PRNGKeyArray, made: Any) -> linen
     found = stacks(shapes_of(model.variables.get("params", {}))).values()
     # A kernel alone may as well be a convolution's.
     stacked = {("params", *path) for paths in found if len(paths) > 1 for path in paths}
-    kept: list[str] = []
 
     def draw(names: tuple[str, ...], old: Weights, key: PRNGKeyArray) -> Weights:
         if names in initial:
             return _placed_like(old, initial[names].astype(old.dtype))
+        if names[0] in ("intermediates", "cache", "perturbations"):
+            return old
         if names[0] not in ("params", "batch_stats"):
-            return _stored_array(kept, names, old, key)
+            return _unless_float(names, old)
         shape = old.shape[names in stacked :]
         is_attention = names[-2] in _ATTENTION_INPUTS and len(shape) == 3
         return _by_rule(names, old, key, shape, shape[0] if is_attention else None)
 
-    variables = _redraw(dict(model.variables), key, draw)
-    warn_kept(kept)
-    return _rebind(model, variables)
+    return _rebind(model, _redraw(dict(model.variables), key, draw))
 
 
 def _by_rule(

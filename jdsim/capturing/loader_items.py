@@ -40,10 +40,13 @@ def from_item(model: Any, item: Any, batch_args: int | None) -> tuple[tuple, dic
     return as_call(model, parts[: batch_args or _count(inner, list(parameters.values()), parts)])
 
 
+def arguments_by_name(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(_parameters(_inner(model)), args, strict=False)) | dict(kwargs)
+
+
 def padding_mask(model: Any, args: tuple, kwargs: Mapping[str, Any]) -> Any:
     """What a call gives the model as its `attention_mask`, by position or by name, or None."""
-    inner = _inner(model)
-    given = dict(zip(_parameters(inner), args, strict=False)) | dict(kwargs)
+    inner, given = _inner(model), arguments_by_name(model, args, kwargs)
     if given.get("decoder_input_ids") is not None:
         # What such a model computes outside its encoder has the decoder's tokens.
         return given.get("decoder_attention_mask")

@@ -22,9 +22,9 @@ def untrained(model: Model, key: PRNGKeyArray, *args: Any, **kwargs: Any) -> Mod
     initialisers, and a PyTorch class of your own is built anew if its constructor needs no
     argument but those that it keeps as attributes. NNX does not store initialisers, so it gets
     Flax's defaults: a zero bias, a unit scale, and otherwise a normal of variance 1 / fan-in. That
-    rule also serves any other parameter that no initialiser reaches. Of the stored arrays that are
-    neither parameters nor running statistics, a matrix with no pattern, such as a codebook, is
-    shuffled. The rest, and any that are traced, are taken for constants and kept with a warning.
+    rule also serves any other parameter that no initialiser reaches. Any other stored array of
+    floats, such as a codebook or a table of positions, comes from a new build of its module. Where
+    there can be none, as in NNX, the model is refused.
 
     Args:
         model: A Flax NNX module, a bound Linen module, or a PyTorch module.

@@ -3,6 +3,7 @@
 No method repeats those, so the module is built again, where its attributes hold the arguments.
 """
 
+import functools
 import inspect
 import warnings
 from collections.abc import Iterator
@@ -34,6 +35,24 @@ def take_from_constructors(model: nn.Module, copy: nn.Module) -> None:
                 parameter.copy_(built[name])
 
 
+def built_buffers(model: nn.Module, paths: list[str]) -> dict[str, Tensor]:
+    """Those buffers, each from a new build of the innermost module around it that allows one."""
+
+    @functools.cache
+    def inside(prefix: str) -> dict[str, Tensor]:
+        new = _new(model.get_submodule(prefix), int(torch.randint(2**62, ())))
+        return {} if new is None else dict(new.named_buffers(prefix, remove_duplicate=False))
+
+    found = {}
+    for path in paths:
+        parts, shape = path.split("."), model.get_buffer(path).shape
+        around = (inside(".".join(parts[:depth])) for depth in reversed(range(len(parts))))
+        fitting = (new[path] for new in around if path in new and new[path].shape == shape)
+        if (buffer := next(fitting, None)) is not None:
+            found[path] = buffer
+    return found
+
+
 def _fresh(module: nn.Module) -> list[str]:
     """The parameters that the constructor draws from torch's generator, or fills with one value.
 
@@ -50,9 +69,13 @@ def _fresh(module: nn.Module) -> list[str]:
 
 
 def _build(module: nn.Module, seed: int) -> dict[str, Tensor]:
-    """The parameters of a new module of this class, or none unless all have the module's shapes."""
-    if type(module).__module__.partition(".")[0] in _LIBRARIES:
-        return {}
+    is_own = type(module).__module__.partition(".")[0] not in _LIBRARIES
+    new = _new(module, seed) if is_own else None
+    return {} if new is None else dict(new.named_parameters())
+
+
+def _new(module: nn.Module, seed: int) -> nn.Module | None:
+    """A new module of this class, unless some parameter would have another shape."""
     names = inspect.signature(type(module).__init__).parameters
     arguments = {name: value for name, value in vars(module).items() if name in names}
     arguments |= {"pretrained": False} if "pretrained" in names else {}
@@ -60,8 +83,8 @@ def _build(module: nn.Module, seed: int) -> dict[str, Tensor]:
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
         torch.default_generator.manual_seed(seed)
         try:
-            built: dict[str, Tensor] = dict(type(module)(**arguments).named_parameters())
-            shapes = {name: parameter.shape for name, parameter in built.items()}
+            new = type(module)(**arguments)
+            shapes = {name: parameter.shape for name, parameter in new.named_parameters()}
         except Exception:  # It needs arguments that the module did not keep.
-            return {}
-    return built if shapes == {name: p.shape for name, p in module.named_parameters()} else {}
+            return None
+    return new if shapes == {name: p.shape for name, p in module.named_parameters()} else None

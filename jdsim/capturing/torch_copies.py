@@ -10,7 +10,7 @@ import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -18,8 +18,8 @@ import torch
 from jaxtyping import PRNGKeyArray
 from torch import Tensor, nn
 
-from jdsim.capturing.default_init import looks_like_weights, mean_and_std, warn_kept
-from jdsim.capturing.torch_constructors import buildable, take_from_constructors
+from jdsim.capturing.default_init import mean_and_std, refuse_stored
+from jdsim.capturing.torch_constructors import buildable, built_buffers, take_from_constructors
 
 # The magnitude of a weight-normalised layer, and its direction, in torch's two spellings.
 _DIRECTIONS = {"weight_g": "weight_v", "original0": "original1"}
@@ -68,15 +68,35 @@ def untrained(model: nn.Module, key: PRNGKeyArray, args: tuple, kwargs: dict) ->
         take_from_constructors(model, fresh)
         if hasattr(getattr(fresh, "config", None), "initializer_range"):
             _keep_the_signal(fresh)
-        kept = []
-        for prefix, module in fresh.named_modules():
-            for name in _fill_by_rule(module):
-                stored = _on_cpu(model.get_buffer(path := f"{prefix}.{name}".lstrip(".")))
-                is_learned = looks_like_weights(stored)
-                module.get_buffer(name).copy_(shuffled(stored, None) if is_learned else stored)
-                kept += [] if is_learned else [path]
-        warn_kept(kept)
+        blanks = [
+            f"{prefix}.{name}".lstrip(".")
+            for prefix, module in fresh.named_modules()
+            for name in _fill_by_rule(module)
+        ]
+        packed = [
+            path
+            for path, buffer in model.named_buffers()
+            if path in saved and _may_be_packed(buffer)
+        ]
+        built = built_buffers(model, blanks + packed)
+        for path in packed:
+            if path not in built or not built[path].equal(model.get_buffer(path).cpu()):
+                _refuse_quantized(path)
+        for path in blanks:
+            fresh.get_buffer(path).copy_(built[path] if path in built else refuse_stored(path))
         return _placed_like(model, fresh)
+
+
+def _may_be_packed(buffer: Tensor) -> bool:
+    """AWQ and GPTQ pack their weights into matrices of such integers. Indices have 64 bits."""
+    return buffer.ndim > 1 and buffer.dtype in (torch.int8, torch.uint8, torch.int16, torch.int32)
+
+
+def _refuse_quantized(name: str) -> NoReturn:
+    raise TypeError(
+        f"{name} does not hold floats of 16 bits or more, so it cannot be drawn anew. Pass the "
+        "model as it was before it was quantised, or a function that builds one as randomize=."
+    )
 
 
 def how_drawn(model: nn.Module) -> str:
@@ -116,12 +136,15 @@ def _copy(
     model: nn.Module, parameter: Callable[[Tensor], Tensor], buffer: Callable[[Tensor], Tensor]
 ) -> nn.Module:
     """A deep copy with other tensors. Those that were tied stay tied."""
-    quantized = [name for name, p in model.named_parameters() if not p.is_floating_point()]
-    if quantized := quantized or [name for name in model.state_dict() if "_packed_params" in name]:
-        raise TypeError(
-            f"{quantized[0]} does not hold floats, so it cannot be drawn anew. Pass the model as "
-            "it was before it was quantised."
+    quantized = [
+        name
+        for name, tensor in _tensors(model).items()
+        if (
+            tensor.itemsize == 1 if tensor.is_floating_point() else isinstance(tensor, nn.Parameter)
         )
+    ]
+    if quantized := quantized or [name for name in model.state_dict() if "_packed_params" in name]:
+        _refuse_quantized(quantized[0])
     memo: dict[int, Any] = {id(b): buffer(b) for b in model.buffers()}
     memo |= {id(p): nn.Parameter(parameter(p), p.requires_grad) for p in model.parameters()}
     # The older weight norm keeps its result as an attribute, and computes it anew for each call.
@@ -207,7 +230,7 @@ def _take_from_timm(model: nn.Module) -> None:
 
 
 def _fill_by_rule(module: nn.Module) -> list[str]:
-    """Draw the module's own tensors that are still NaN. Returns those that may be constants."""
+    """Draw the module's own tensors that are still NaN. Returns the buffers that it cannot."""
     tensors, constants = _tensors(module, recurse=False), []
     blank = [name for name, tensor in tensors.items() if tensor.sum().isnan()]
     for name in blank:

@@ -16,13 +16,18 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence, pad_sequence
 from jdsim.capturing.axes import check_token_order
 from jdsim.capturing.batches import Batch, Wanted
 from jdsim.capturing.libraries import own_methods
-from jdsim.capturing.loader_items import padding_mask, real_positions
+from jdsim.capturing.loader_items import arguments_by_name, padding_mask, real_positions
 from jdsim.capturing.selection import Output, Selection, Selector
 
 # One array of one call: the module's name, the array's suffix, and the count of earlier calls.
 Place = tuple[str, str, int]
 # Gets each picked array, the module that made it, and its real positions if the model tells them.
 Reader = Callable[[Place, Output, nn.Module, Tensor, Tensor | None], None]
+
+_TAKE_KEY_PADDING = (
+    *(nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention),
+    *(nn.TransformerDecoder, nn.TransformerDecoderLayer),
+)
 
 
 class _Call(NamedTuple):
@@ -60,6 +65,8 @@ class Watcher:
         self._rows, self._patches = batch.rows, batch.packed_patches
         self._follows_mask = wanted.own_mask
         self._running: list[_Call] = []
+        # The names and shapes of the layers with positions that were read without a mask.
+        self._unmasked: list[tuple[str, torch.Size]] = []
 
     def run(self, model: nn.Module, method: str = "__call__") -> Any:
         with contextlib.ExitStack() as undo, contextlib.suppress(_Finished):
@@ -115,12 +122,35 @@ class Watcher:
             mask = padding_mask(module, args, kwargs)
             if (own := real_positions(mask, self._rows)) is not None or mask is None:
                 real = own
+            _check_positions(module, own, args, kwargs)
+        if self._follows_mask and isinstance(module, _TAKE_KEY_PADDING) and not method:
+            real = self._by_key_padding(name, module, args, kwargs, real)
         self._running.append(call := _Call(module, selectors, real, end))
         if self._is_trial:
             check_token_order(name, module, args, self._rows)
         if not method and (output := self.selection.input(name, selectors)):
             for _, array in _arrays((args, kwargs))[:1]:
                 self._hand_over(call, output, self.calls[name, method], array)
+
+    def _by_key_padding(
+        self, name: str, module: nn.Module, args: tuple, kwargs: dict, around: Tensor | None
+    ) -> Tensor | None:
+        """The real positions in one of torch's own transformer modules, and in those around it."""
+        given = arguments_by_name(module, args, kwargs)
+        is_own = "query" not in given or given["query"] is given.get("key")
+        masks = (given.get(f"{side}key_padding_mask") for side in ("tgt_", "src_", ""))
+        mask = next(masks) if "tgt" in given else next((m for m in masks if m is not None), None)
+        if mask is None or not is_own or mask.shape[:-1] != (self._rows,):
+            return None if "tgt" in given else around
+        real = mask == 0
+        early = [one for one, shape in self._unmasked if real.shape[1] in shape]
+        if early and around is None and self._batch.pool_mask is None and not real.all():
+            raise ValueError(
+                f"{early[0]} comes before {name} is told the padding, so it would be pooled with "
+                "it. Pass pool_mask=, which is True for real tokens."
+            )
+        self._running = [c._replace(real=real) if c.real is None else c for c in self._running]
+        return real
 
     def _leave(self, name: str, method: str, module: nn.Module, args: tuple, result: Any) -> None:
         call = self._running.pop()
@@ -139,7 +169,29 @@ class Watcher:
         layer, real = _unpacked(array, self._patches)
         place = output.module, output.part, earlier
         self.packed.update([] if real is None else [place])
+        if call.real is None and real is None and layer.ndim > 2:
+            self._unmasked.append((output.module, layer.shape))
         self._read(place, output, call.module, layer, call.real if real is None else real)
+
+
+def _check_positions(model: nn.Module, real: Tensor | None, args: tuple, kwargs: dict) -> None:
+    """GPT-2 and BERT number their positions from the first column, even if that is padding."""
+    if real is None or not hasattr(model, "main_input_name") or real[:, 0].all():
+        return
+    embeddings = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    table = getattr(model, "wpe", embeddings)
+    # RoBERTa, whose table has a row for padding, skips it.
+    is_absolute = isinstance(table, nn.Embedding) and table.padding_idx is None
+    is_shifted = (~real[:, 0] & real.any(1)).any()
+    if (
+        is_absolute
+        and is_shifted
+        and arguments_by_name(model, args, kwargs).get("position_ids") is None
+    ):
+        raise ValueError(
+            f"padding on the left shifts the positions in a {type(model).__name__}. Pad on the "
+            "right, or pass position_ids=(attention_mask.cumsum(1) - 1).clamp(min=0)."
+        )
 
 
 def _arrays(tree: Any) -> list[tuple[jax.tree_util.KeyPath, Tensor | PackedSequence]]:

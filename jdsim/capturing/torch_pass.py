@@ -41,6 +41,13 @@ class Runner:
     def __init__(
         self, model: nn.Module, wanted: Wanted, plans: dict | None = None, *, attached: bool = False
     ) -> None:
+        if isinstance(model, torch.jit.ScriptModule):
+            raise TypeError("a TorchScript model hides its layers. Pass the module it was made of.")
+        if offloaded := [name for name, p in model.named_parameters() if p.is_meta]:
+            raise ValueError(
+                f"{offloaded[0]} has no values: it is offloaded, or on the meta device. Load the "
+                "whole model, onto the CPU if need be."
+            )
         self._model, self._wanted, self._attached = model, wanted, attached
         self._plans: dict[tuple, Plan] = {} if plans is None else plans
         self._architecture = tuple((name, type(module)) for name, module in model.named_modules())
@@ -104,7 +111,8 @@ class Runner:
         return Pass(output, layers, masks, tuple(notices))
 
     def _placed(self, batch: Batch) -> Batch:
-        like = next((p for p in self._model.parameters() if p.is_floating_point()), torch.zeros(()))
+        floats = (p for p in self._model.parameters() if p.is_floating_point() and p.itemsize > 1)
+        like = next(floats, torch.zeros(()))
         if self._attached:
             return batch._replace(pool_mask=_as_tensor(batch.pool_mask, like))
         return jax.tree.map(partial(_as_tensor, like=like), batch)

@@ -2,9 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -39,6 +39,8 @@ class Examples:
     column: Column = None
     # For each empty line that a file has between examples, how many examples come before it.
     gaps: tuple[int, ...] = ()
+    # Gives all that there were to choose from.
+    everything: Callable[[], Iterable] = tuple
 
     def read(self, number: int, rate: int = 16_000) -> Any:
         """A text, an RGB image, or a sound in one channel with `rate` samples a second."""
@@ -49,7 +51,9 @@ class Examples:
 
     @cached_property
     def _white(self) -> int:
-        return media.white_level(self.items)
+        # The scale must not depend on which images were chosen.
+        is_deep = any(map(media.is_deep, self.items))
+        return media.white_level(map(_as_item, self.everything()) if is_deep else self.items)
 
     def seconds(self) -> list[float]:
         return list(map(media.seconds_of, self.items))
@@ -92,6 +96,7 @@ def read_examples(data: Any, rows: int, *, column: Column = None, seed: int = 0)
         column = table.choose(column, sample_rows(len(table), _INSPECTED_ROWS))
         numbers = sample_rows(len(table), rows, seed)
         available, chosen, gaps = len(table), table.cells(column, numbers), table.gaps
+        everything: Callable[[], Iterable] = partial(table.cells, column, np.arange(available))
     elif column is not None:
         raise ValueError(
             "column is for a CSV, TSV, JSON Lines or Parquet file, a DataFrame or one split of a "
@@ -103,10 +108,11 @@ def read_examples(data: Any, rows: int, *, column: Column = None, seed: int = 0)
         data = as_array(data, "data") if getattr(data, "ndim", 1) > 1 else list(data)
         numbers = sample_rows(len(data), rows, seed)
         available, chosen = len(data), [data[number] for number in numbers]
+        everything = partial(iter, data)
     items = list(map(_as_item, chosen))
     if len(kinds := set(map(_kind, items))) > 1:
         raise ValueError(f"the data mixes {' and '.join(sorted(kinds))}. Use one kind.")
-    examples = Examples(kinds.pop(), items, available, numbers, column, gaps)
+    examples = Examples(kinds.pop(), items, available, numbers, column, gaps, everything)
     if examples.kind == "sound" and (cut := sum(s > media.MAX_SECONDS for s in examples.seconds())):
         warnings.warn(
             f"{cut} sounds are cut to their first {media.MAX_SECONDS} seconds.", stacklevel=2

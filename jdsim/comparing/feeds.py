@@ -1,5 +1,6 @@
 """Turn examples into the batches of a published model, with its own preprocessing."""
 
+import contextlib
 import inspect
 import itertools
 import json
@@ -17,7 +18,8 @@ from jdsim.capturing.batches import Batch, with_mask
 from jdsim.capturing.torch_hooks import full_float32
 from jdsim.capturing.words import words_of_text
 from jdsim.comparing.examples import Examples
-from jdsim.models.location import Location
+from jdsim.comparing.media import MAX_SECONDS
+from jdsim.models.location import Location, fetch, pretrained
 
 _MAX_TOKENS = 512
 _MAX_PADDING_SHARE = 0.1
@@ -79,7 +81,7 @@ def images(
     source: Location, model: Any, examples: Examples, size: int | None, is_whole: bool
 ) -> Feed:
     """With `is_whole`, every model sees the same central square, in place of its own crop."""
-    processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    processor = pretrained(transformers.AutoImageProcessor, source)
     names, steps = arguments_of(model), [processor.to_json_string()]
     if is_whole and not size:
         size = min(processor(examples.read(0), return_tensors="pt")["pixel_values"].shape[-2:])
@@ -112,12 +114,21 @@ def images(
 
 def sounds(source: Location, model: Any, examples: Examples) -> Feed:
     """No clip is padded to another's length, as wav2vec2 normalises over its padding too."""
-    extractor = transformers.AutoFeatureExtractor.from_pretrained(source, trust_remote_code=False)
+    extractor = pretrained(transformers.AutoFeatureExtractor, source)
     names, rate = arguments_of(model), extractor.sampling_rate
+    # CLAP would crop a longer clip at random, and AST drops all after its frames of 10 ms.
+    heard = getattr(extractor, "max_length_s", MAX_SECONDS)
+    if type(extractor).__name__ == "ASTFeatureExtractor":
+        heard = min(heard, extractor.max_length / 100 + 0.015)
+    seconds = examples.seconds()
+    if heard < MAX_SECONDS and (cut := sum(length > heard for length in seconds)):
+        warnings.warn(
+            f"{cut} sounds are cut to their first {heard:.3g} seconds for {source}.", stacklevel=2
+        )
 
     def encode(number: int) -> Batch:
         made = extractor(
-            examples.read(number, rate),
+            examples.read(number, rate)[: round(heard * rate)],
             sampling_rate=rate,
             return_attention_mask=True,
             return_tensors="pt",
@@ -125,7 +136,7 @@ def sounds(source: Location, model: Any, examples: Examples) -> Feed:
         # Whisper pads every clip to 30 seconds.
         return Batch((), {k: v for k, v in made.items() if k in names}, made.get("attention_mask"))
 
-    order = _longest_first(examples.seconds())
+    order = _longest_first(seconds)
     return Feed(partial(_stacked, encode, order), extractor.to_json_string(), order)
 
 
@@ -149,7 +160,8 @@ def _stacked(encode: Callable[[int], Batch], order: Iterable[int], size: int) ->
 
 
 def text(source: Location, model: Any, examples: Examples, pool: str) -> Feed:
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    tokenizer = pretrained(transformers.AutoTokenizer, source)
+    _check_vocabulary(source, tokenizer)
     # A model without a limit, such as XLNet, gives -1.
     positions = getattr(model.config, "max_position_embeddings", None) or -1
     # RoBERTa numbers its positions from one past its padding token.
@@ -158,6 +170,9 @@ def text(source: Location, model: Any, examples: Examples, pool: str) -> Feed:
         positions -= padding + 1
     limit = min(_MAX_TOKENS, tokenizer.model_max_length, *([positions] if positions > 0 else []))
     rows, marks = _tokens(source, tokenizer, examples.items, limit, pool == "words")
+    if model.config.model_type.startswith("siglip"):
+        # It was trained on texts of one length, and attends to their padding.
+        rows = [row + [tokenizer.pad_token_id] * (limit - len(row)) for row in rows]
     encode = _Padder(model, rows, marks, tokenizer.pad_token_id or 0)
     lengths = list(map(len, rows))
     order = _longest_first(lengths)
@@ -173,6 +188,21 @@ def text(source: Location, model: Any, examples: Examples, pool: str) -> Feed:
             yield encode(some, common or lengths[some[0]])
 
     return Feed(batches, ", ".join(steps), order, max(lengths))
+
+
+def _check_vocabulary(source: Location, tokenizer: Any) -> None:
+    """transformers makes up an empty tokenizer for a folder that has none."""
+    files = ["tokenizer.json", *tokenizer.vocab_files_names.values()]
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):
+            fetch(source, file)
+            return
+    # A tokenizer of bytes or characters needs no file.
+    if files[1:]:
+        raise ValueError(
+            f"{source} has no tokenizer, so every word would be unknown. Save one there, with "
+            "tokenizer.save_pretrained, or pass preprocess=."
+        )
 
 
 def _tokens(

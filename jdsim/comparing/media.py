@@ -12,7 +12,7 @@ from jaxtyping import Float
 from PIL import Image, ImageOps
 
 IMAGES = ".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"
-SOUNDS = ".wav", ".flac"
+SOUNDS = ".wav", ".flac", ".mp3", ".ogg"
 # The first is one frame of wav2vec2. The second is Whisper's window, and all models hear as much.
 MIN_SECONDS, MAX_SECONDS = 0.025, 30
 # Not all that Pillow opens: some of its formats start other programs.
@@ -63,6 +63,12 @@ def _opened_image(source: File | Image.Image) -> Iterator[Image.Image]:
         raise ValueError(
             f"cannot read the image {source}: {cause}. Replace or remove it."
         ) from None
+
+
+def is_deep(source: File | Image.Image) -> bool:
+    """Whether it is a grey image of over 8 bits."""
+    with _opened_image(source) as image:
+        return image.mode.startswith("I")
 
 
 def white_level(sources: Iterable[File | Image.Image]) -> int:

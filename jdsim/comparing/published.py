@@ -14,7 +14,7 @@ import transformers
 from jdsim.comparing import feeds
 from jdsim.comparing.examples import Examples
 from jdsim.comparing.model_kinds import KINDS
-from jdsim.models.location import Location, fetch
+from jdsim.models.location import Location, fetch, pretrained
 
 # For each kind of data, where a model such as CLIP or Gemma 3 keeps the part that takes it.
 _TOWERS = {
@@ -154,9 +154,8 @@ def _pretrained(source: Location) -> tuple[Any, list[str]]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        model, report = transformers.AutoModel.from_pretrained(
-            source, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
-        )
+        options = {"dtype": torch.float32, "output_loading_info": True}
+        model, report = pretrained(transformers.AutoModel, source, **options)
     except ValueError as error:
         if "trust_remote_code" not in str(error):
             raise

@@ -130,5 +130,7 @@ def _read(path: Path, column: Column) -> tuple[pandas.DataFrame, tuple[int, ...]
     if not text.strip():
         raise ValueError("it is empty.")
     if "json" in suffix:
-        return pandas.read_json(io.StringIO(text), lines=text[0] != "[", dtype=False), ()
+        # A .json file may also hold one record on each line.
+        lines = text[0] != "[" and (suffix != ".json" or "\n{" in text)
+        return pandas.read_json(io.StringIO(text), lines=lines, dtype=False), ()
     return read_text_table(text, "\t" if suffix == ".tsv" else "\t;,", column)

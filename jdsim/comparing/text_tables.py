@@ -80,7 +80,7 @@ def _split(text: str, delimiters: str) -> dict[int, list[str]]:
     # Many TSV files quote nothing, so a quote in them is part of the text.
     dialects = [(mark, csv.QUOTE_MINIMAL) for mark in delimiters]
     dialects[1:1] = [("\t", csv.QUOTE_NONE)] * ("\t" in delimiters)
-    best, best_share = None, 0.5
+    best, best_share, one_column = None, 0.5, None
     for mark, quoting in dialects:
         options: dict = {"delimiter": mark, "quoting": quoting, "skipinitialspace": True}
         reader = csv.reader(io.StringIO(text), strict=True, **options)
@@ -90,11 +90,12 @@ def _split(text: str, delimiters: str) -> dict[int, list[str]]:
             if best is None and (mark, quoting) == dialects[-1]:
                 raise ValueError(f"a quote is amiss by line {reader.line_num}: {error}.") from None
             continue
+        one_column = rows if quoting == csv.QUOTE_MINIMAL else one_column or rows
         width = _width(list(rows.values()))
         share = np.mean([len(row) == width > 1 for row in rows.values() if any(row)] or [False])
         if share > best_share:
             best, best_share = rows, float(share)
-    return best or rows
+    return best or one_column or {}
 
 
 def _width(rows: list[list[str]]) -> int:

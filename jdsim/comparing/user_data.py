@@ -52,6 +52,11 @@ class UserData:
         self._loaded: list | None = None
         if isinstance(data, Mapping) and any(map(is_table, data.values())):
             raise ValueError(f"the data has several splits. Pass one, as data[{min(data)!r}].")
+        if _is_loader(data) and hasattr(data, "with_format"):
+            raise TypeError(
+                "data is a streaming data set, which cannot be sampled. Pass some of it, as "
+                "datasets.Dataset.from_list(list(data.shuffle(seed=0).take(500)))."
+            )
         if holds_examples(data, column):
             self.examples = read_examples(data, rows, column=column, seed=seed)
             self.available = self.examples.available

@@ -43,6 +43,13 @@ def as_array(value: Data, name: str) -> Shaped[Array | np.ndarray, "..."]:
         tensor = value.detach().cpu()
         # NumPy has no bfloat16 for torch to convert to.
         value = tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor
+    if hasattr(value, "toarray"):
+        size = math.prod(value.shape) * value.dtype.itemsize
+        what, instead = f"the sparse matrix {name}", "fewer rows or columns"
+        check_fits(
+            what, value.shape[0], size, psutil.virtual_memory().available, instead, "the RAM"
+        )
+        value = value.toarray()
     if np.ma.is_masked(value):
         raise TypeError(
             f"{name} is a masked array, whose hidden entries would count. "

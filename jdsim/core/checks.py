@@ -66,8 +66,9 @@ def shapes(
     mask = _shared_rows(measure, arrays | dict(confounders), mask)
     # Beside a matrix that has as many rows, a vector can only be a feature.
     members = [m for _, z in confounders if z is not None for m in members_of(z)]
-    if all(len(value.shape) == 1 for value in [*arrays.values(), *members]):
-        arrays = {name: check_not_condensed(array, name) for name, array in arrays.items()}
+    are_vectors = all(len(value.shape) == 1 for value in [*arrays.values(), *members])
+    if are_vectors and measure.traits.compares_distances:
+        check_not_condensed(arrays[given[0].name], given[0].name)
     arrays = {
         name: measure.check_layer(kind.check_values(array, name, mask), name, mask)
         for name, array in arrays.items()

@@ -1,4 +1,4 @@
-"""Refuse values that a measure would score, but wrongly. Under `jit` they give NaN instead.
+"""Refuse values that a measure would score, but wrongly. Traced values are taken as declared.
 
 A check is a statistic of one array and a limit. Each statistic is written for NumPy and JAX alike,
 so that it runs where the data is, and only one number leaves an accelerator.
@@ -33,13 +33,22 @@ def refuse_if(
     above: float = 0,
     mask: Any = None,
 ) -> Any:
-    """`array`, unless its statistic is above the limit. A traced one is then made infinite."""
-    found = evaluate(statistic, array, *options, mask=mask)
-    if isinstance(found, jax.core.Tracer):
-        return jnp.where(found > above, jnp.inf, array)
-    if found > above:
-        raise ValueError(message(float(found)))
+    """`array`, unless its statistic is above the limit. A traced array is not looked at."""
+    with jax.ensure_compile_time_eval():
+        mask = None if isinstance(mask, jax.core.Tracer) else mask
+        found = evaluate(statistic, array, *options, mask=mask) if is_concrete(array) else 0
+        if found > above:
+            raise ValueError(message(float(found)))
     return array
+
+
+def refuse_massive(
+    array: Any, message: Callable[[float], str], *, in_span: bool, above: float, mask: Any
+) -> Any:
+    """The same for an `excess` that float32 cannot hold. A traced array is then made infinite."""
+    if not isinstance(array, jax.core.Tracer):
+        return refuse_if(array, excess, message, in_span, above=above, mask=mask)
+    return jnp.where(evaluate(excess, array, in_span, mask=mask) > above, jnp.inf, array)
 
 
 def evaluate(statistic: Statistic, array: Any, *options: Hashable, mask: Any = None) -> Any:
@@ -110,13 +119,20 @@ def quantile(values: Any, counts: Any, share: float = 0.5) -> Any:
     return xp.sort(xp.where(counts, values, np.inf), axis=0)[place]
 
 
-def excess(x: Any, with_columns: bool) -> Any:
-    """How many times the typical one the largest row is or, if that is more, the largest column."""
-    sizes = abs(deviations(x)[0])
+def excess(x: Any, in_span: bool) -> Any:
+    """How many times the typical one the largest row is.
+
+    With `in_span`, only weak directions are at stake. A massive column then counts too, and rows
+    do not if there are as many large ones as columns.
+    """
+    xp, sizes = library(x), abs(deviations(x)[0])
     rows, columns = sizes.max(1), sizes.max(0)
+    typical = quantile(rows, rows > 0)
+    if not in_span:
+        return rows.max() / typical
+    typical = xp.maximum(typical, xp.sort(rows)[-min(sizes.shape)])
     # Most of a network's units may be nearly dead, so a typical column is among the largest.
-    of_columns = with_columns * columns.max() / quantile(columns, columns > 0, 0.9)
-    return library(x).maximum(rows.max() / quantile(rows, rows > 0), of_columns)
+    return xp.maximum(rows.max() / typical, columns.max() / quantile(columns, columns > 0, 0.9))
 
 
 def warn_of_nan_columns(array: Any, given: Any, name: str) -> None:

@@ -63,7 +63,7 @@ def check_features(array: Any, given: Any, name: str) -> Any:
     advice = "Use RSA with distance='precomputed', or CKA with kernel='precomputed'."
     if isinstance(given, CondensedRDMs) and given.conditions is not None:
         raise ValueError(f"{name} is read as features, but its file says it holds RDMs. {advice}")
-    if not _is_square(array):
+    if array.ndim != 2 or not _is_square(array):
         return array
     message = (
         f"{name} is read as features, but is square and symmetric, as RDMs and Grams are. {advice} "
@@ -72,20 +72,13 @@ def check_features(array: Any, given: Any, name: str) -> Any:
     return refuse_if(array, _is_symmetric, lambda _: message)
 
 
-def check_not_condensed(vector: Any, name: str) -> Any:
-    """Refuse one feature that could be the distances above the diagonal of an RDM."""
-    if (n := condensed_rows(len(vector))) < _FEW_ROWS or vector.dtype.kind in "biu":
-        return vector
-    message = (
-        f"{name} is read as {len(vector)} examples of one feature, but could be the condensed "
-        f"distances of {n}. If so use RSA with distance='precomputed', and if not pass x[:, None]."
-    )
-    # Cross-validated distances can be negative.
-    return refuse_if(vector, _share_not_negative, lambda _: message, above=0.8)
-
-
-def _share_not_negative(x: Any) -> Any:
-    return (x >= 0).sum() / (x == x).sum()
+def check_not_condensed(vector: Any, name: str) -> None:
+    """Refuse one feature that has the length of the distances above the diagonal of an RDM."""
+    if (n := condensed_rows(len(vector))) >= _FEW_ROWS:
+        raise ValueError(
+            f"{name} is read as {len(vector)} examples of one feature, but could be the condensed "
+            f"distances of {n}. If so pass distance='precomputed', and if not pass x[:, None]."
+        )
 
 
 def check_gram(array: Any, name: str, mask: Any) -> Any:
@@ -146,11 +139,9 @@ def is_stack(kind: Any, value: Any) -> bool:
     """Whether `value` holds a precomputed matrix for each of several subjects."""
     if not could_be_stack(kind, tuple(getattr(value, "shape", ()))):
         return False
-    if value.ndim == 2:
-        # Rows of condensed distances look like features, unless a file has named their conditions.
-        return isinstance(value, np.ndarray) and any(one is not None for one in indexes(value))
-    # Where features are allowed too, these could be square pictures.
-    return getattr(kind, "features", None) is None or holds_pairs(value)
+    # Rows of condensed distances look like features, unless a file has named their conditions.
+    is_named = isinstance(value, np.ndarray) and any(one is not None for one in indexes(value))
+    return value.ndim == 3 or is_named
 
 
 def by_subject(kind: Any, x: Any, y: Any) -> list[tuple[Any, Any]]:

@@ -1,6 +1,5 @@
 """`Measure`: the protocol, and the ways to call a measure."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,11 +29,13 @@ class Measure(Protocol):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if overridden := _NOT_FOR_OVERRIDING & vars(cls).keys():
-            warnings.warn(
+        # A mixin can override them too.
+        if overridden := [
+            a for a in _NOT_FOR_OVERRIDING if getattr(cls, a) is not vars(Measure)[a]
+        ]:
+            raise TypeError(
                 f"{cls.__name__} overrides {min(overridden)}, which pairwise, sweep and the "
-                "statistics never call. To change the scores, override embed or score.",
-                stacklevel=2,
+                "statistics never call. To change the scores, override embed or score."
             )
 
     @on_own_device

@@ -41,6 +41,8 @@ class Traits(NamedTuple):
     from_moments: bool = False
     # Whether scaling a centred row by √w counts it w times, as `influence` assumes.
     weighs_rows_by_scale: bool = False
+    # Whether users may mean a vector as condensed distances.
+    compares_distances: bool = False
     # Equal for measures that can use each other's prepared confounders.
     inputs_kind: Hashable = None
 

@@ -40,9 +40,9 @@ def load(
         names: Names or glob patterns of the layers to take, or a table's columns. By default, all.
         header: Whether the first row of a table in text names its columns. By default that is told
             from the table, and a first row of numbers that could be either is an error.
-        keep, drop: Names or glob patterns of a table's columns of whole numbers, to take them as
-            features or to leave them out. Among floats they could be ids or labels, so one that is
-            in neither is an error. Columns without a header are named from "1" up.
+        keep, drop: Names or glob patterns of a table's columns to take as features, or to leave
+            out. Whole numbers among floats, and numbers that only rise, could be ids, labels or
+            times, so they must be in one. Columns without a header are named from "1" up.
         labels: False leaves out the rows' labels, so that rows are matched by position.
     """
     check_flags(header=False if header is None else header, labels=labels)

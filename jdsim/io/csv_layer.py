@@ -164,9 +164,13 @@ def _refuse_lone_decimals(lines: list[str], last: int, width: int) -> None:
 
 
 def _is_text(cells: np.ndarray, is_number: Bool[np.ndarray, "n p"]) -> Bool[np.ndarray, " p"]:
-    """A column with even one number is a feature, so that its other cells are reported."""
-    columns = zip(cells.T, np.ravel(is_number.any(0)), strict=True)
-    return np.array([not (found or any(map(_SPELLED_NUMBER.fullmatch, a))) for a, found in columns])
+    """Those with no number, or mostly distinct words. In others, a word is reported as a fault."""
+
+    def of(column: np.ndarray, numeric: np.ndarray) -> bool:
+        words = [cell for cell in column[~numeric] if not _SPELLED_NUMBER.fullmatch(cell)]
+        return len(words) == len(column) or len(set(words)) > max(len(column) / 2, 2)
+
+    return np.array(list(map(of, cells.T, is_number.T)))
 
 
 def _has_header(
@@ -214,9 +218,12 @@ def _is_first_unusual(values: Float[np.ndarray, "n p"], is_spelled_whole: bool) 
 
 def _refuse_summary(values: Float[np.ndarray, "n p"], labels: np.ndarray, lines: list[int]) -> None:
     """A spreadsheet may end in a few rows such as Total, Mean and SD."""
-    for line, row in zip(lines[-3:], labels[-3:], strict=True):
-        if word := next(filter(_SUMMARY.fullmatch, row), None):
-            raise Unsupported(f"line {line} is a {word!r} row, and no example. Delete it.")
+    for row in range(max(1, len(values) - 3), len(values)):
+        above, word = values[:row], next(filter(_SUMMARY.fullmatch, labels[row]), None)
+        # The word may also name an example.
+        gaps = (abs(values[row] / count - above.mean(0)) for count in (1, row))
+        if word and any(np.mean(gap <= 0.1 * above.std(0)) > 0.5 for gap in gaps):
+            raise Unsupported(f"line {lines[row]} is a {word!r} row, and no example. Delete it.")
     with np.errstate(invalid="ignore"):
         is_sum = np.allclose(values[-1], values[:-1].sum(0), rtol=1e-4, atol=0)
     if is_sum and len(values) > 4 and np.count_nonzero(values[-1]) > 1:

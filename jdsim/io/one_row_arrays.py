@@ -8,6 +8,7 @@ import numpy as np
 import xarray
 
 from jdsim.core.sources import Archive, Source, stand_in
+from jdsim.io.layer_folder import INDEX
 
 
 def stacked(folder: Path, files: Mapping[str, Source | Archive]) -> Archive | None:
@@ -19,6 +20,12 @@ def stacked(folder: Path, files: Mapping[str, Source | Archive]) -> Archive | No
         for name, one in files.items()
     }
     shapes = [[getattr(a.preview, "shape", ()) for a in row.values()] for row in grid.values()]
+    are_vectors = len(grid) > 1 and all(len(shape) == 1 for row in shapes for shape in row)
+    if are_vectors and not (folder / INDEX).exists():
+        raise ValueError(
+            f"the arrays in {folder} are vectors, so each could be an example or a layer. Save "
+            "examples as x[None], or stack them, and a layer of one feature as x[:, None]."
+        )
     if any(shape[:1] != (1,) or not shape[1:] for row in shapes for shape in row):
         return None
     (first, keys), *others = grid.items()

@@ -1,6 +1,7 @@
 """Which columns of a table are features, and which one labels the rows."""
 
 import fnmatch
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +17,6 @@ from jdsim.io.readers import Unsupported
 _ROW_NUMBER = re.compile(r"|unnamed: 0(\.\d+)?|level_0|idx|index|row|#", re.IGNORECASE)
 _ID = re.compile(r"(.*[ _.-])?u?id", re.IGNORECASE)
 _LABEL = re.compile(r"labels?", re.IGNORECASE)
-# Under these names, only whole numbers are ids or labels. Others are features.
 _INDEX = re.compile(r".*[ _.-](idx|index)", re.IGNORECASE)
 _CLASS = re.compile(r"class|category|target", re.IGNORECASE)
 # An id that went through a float, as 7.0 or 7.000e+00.
@@ -33,8 +33,11 @@ class Choices(NamedTuple):
 
 
 def is_id(name: str, is_whole: bool = True) -> bool:
-    is_index = is_whole and _INDEX.fullmatch(name)
-    return bool(is_index or _ROW_NUMBER.fullmatch(name) or _ID.fullmatch(name))
+    """Floats are features, unless they are the index that pandas writes without a name."""
+    is_index = not name or name.lower().startswith("unnamed: 0")
+    return is_index or (
+        is_whole and any(kind.fullmatch(name) for kind in (_INDEX, _ROW_NUMBER, _ID))
+    )
 
 
 def feature_columns(
@@ -57,23 +60,35 @@ def feature_columns(
         for name, whole in zip(names, is_whole, strict=True)
     ]
     # One `drop` may serve several files, and must not cost the others a feature of that number.
-    is_feature = ~is_text & ~(among(choices.drop) & is_whole) & (is_kept | ~np.array(is_label))
+    may_go = is_whole | np.isin(np.arange(len(names)), _rising(values, ~is_text))
+    is_feature = ~is_text & ~(among(choices.drop) & may_go) & (is_kept | ~np.array(is_label))
     if choices.names:
         is_feature = np.isin(names, choices.names)
     if not is_feature.any() or not len(values):
         raise Unsupported(
             "it has no column of numbers. Layers may also be arrays, as in .npy or .safetensors."
         )
-    # A square table may be an RDM, where some distances are whole and others are not.
-    if not choices.names and 1 < is_feature.sum() != len(values):
-        doubtful = _could_be_ids(values, is_feature & is_whole & ~is_flag, is_feature & ~is_whole)
-        if name := next((names[i] for i in doubtful if not is_kept[i]), None):
+    # In an RDM, some distances are whole and others are not.
+    features = values[:, is_feature]
+    is_rdm = features.shape[0] == features.shape[1] and len(np.unique(features.diagonal())) == 1
+    if not choices.names and is_feature.sum() > 1 and not is_rdm:
+        whole = _could_be_ids(values, is_feature & is_whole & ~is_flag, is_feature & ~is_whole)
+        doubts = dict.fromkeys(_rising(values, is_feature), "only rises, as ids and times do")
+        doubts |= dict.fromkeys(whole, "holds whole numbers, as ids and labels do")
+        for name, doubt in ((names[i], doubt) for i, doubt in doubts.items() if not is_kept[i]):
             raise Unsupported(
-                f"column {name} holds whole numbers, as ids and labels do, and so may be no "
-                f"feature. Leave it out with drop={name!r}, or take it with keep={name!r}, which "
-                "on the command line are --drop and --keep. Head it 'id' if it names the rows."
+                f"column {name} {doubt}, and so may be no feature. Leave it out with "
+                f"drop={name!r}, or take it with keep={name!r}, which on the command line are "
+                "--drop and --keep. Head it 'id' if it names the rows."
             )
     return np.flatnonzero(is_feature).tolist()
+
+
+def _rising(values: Float[np.ndarray, "n p"], among: Bool[np.ndarray, " p"]) -> list[int]:
+    """The columns that rise in every row, if there are too many rows for that to be chance."""
+    is_telling = math.factorial(min(len(values), 20)) > 1000 * values.shape[1]
+    with np.errstate(invalid="ignore"):
+        return np.flatnonzero(among & is_telling & (np.diff(values, axis=0) > 0).all(0)).tolist()
 
 
 def _could_be_ids(

@@ -13,7 +13,7 @@ from jdsim.core.arguments import Checked, check_choice, check_positive, width, w
 from jdsim.core.checks import check_measure
 from jdsim.core.confounders import map_members, members_of
 from jdsim.core.costs import Cost
-from jdsim.core.data_checks import excess, refuse_if
+from jdsim.core.data_checks import refuse_massive
 from jdsim.core.data_kinds import LinearFeatures
 from jdsim.core.embeddings import Embedded, Judged
 from jdsim.core.measure import Measure
@@ -154,7 +154,7 @@ class Deconfounded(Measure):
         )
         if weighs_by_strength or working_dtype(layer) == np.float64:
             return layer
-        return refuse_if(layer, excess, message, True, above=self.max_ratio, mask=mask)
+        return refuse_massive(layer, message, in_span=True, above=self.max_ratio, mask=mask)
 
     def score(self, a: Any, b: Any) -> Float[Array, ""]:
         return self.measure.score(a, b)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jdsim.core.arguments import Checked, Data, width, working_dtype
-from jdsim.core.data_checks import deviations, excess, library, quantile, refuse_if, spaced
+from jdsim.core.data_checks import deviations, library, quantile, refuse_if, refuse_massive, spaced
 from jdsim.core.data_kinds import CenteredFeatures, Indices
 from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.groups import carried_groups, group_numbers
@@ -33,8 +33,9 @@ _MIN_WIDTH, _MIN_SHARE = 8, 0.01
 _MAX_REPEATED = 0.3
 _ADVICE = (
     "A row that is left out is then predicted from its repeats, so unrelated layers score high. "
-    "Pass Predictivity(groups=...) with each row's stimulus, or groups=False if the rows are "
-    "separate examples. On the command line those are --groups and --no-groups."
+    "Pass Predictivity(groups=...) with each row's stimulus, or its stretch of a time series, or "
+    "groups=False if the rows are separate examples. On the command line those are --groups and "
+    "--no-groups."
 )
 
 
@@ -161,7 +162,7 @@ class Predictivity(Measure):
             return layer
         in_group = _MASSIVE_IN_GROUP if self.ridge is None else _MASSIVE_AT_FIXED_RIDGE
         limit = in_group if self.groups else _MASSIVE
-        return refuse_if(layer, excess, is_massive, False, above=limit, mask=mask)
+        return refuse_massive(layer, is_massive, in_span=False, above=limit, mask=mask)
 
 
 def _share_repeated(x: Any) -> Any:
@@ -186,4 +187,11 @@ def _share_repeated(x: Any) -> Any:
     is_repeated = (is_copy | (outer - inner > rest)[:, :-1].any(1)) & xp.isfinite(nearest[:, -1])
     # One-hot labels repeat by design, and a constant layer has no score in any case.
     is_exempt = ((flat[probes] != 0).sum(1) <= 2).all() | (norms[probes] == 0).all()
-    return ~is_exempt * is_repeated.sum() / xp.maximum(counts[probes].sum(), 1)
+    # In a smooth series a row has two equally near neighbours, and the next are clearly further.
+    first, second, third = (nearest[:, min(place, last)] for place in (1, 2, 3))
+    is_in_series = (second < 1.5 * first) & (third > 1.5 * second) & xp.isfinite(third)
+    return (
+        ~is_exempt
+        * xp.maximum(is_repeated.sum(), is_in_series.sum())
+        / xp.maximum(counts[probes].sum(), 1)
+    )

@@ -9,17 +9,19 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jdsim import equations
-from jdsim.core.arguments import DEFAULT_MAX_BYTES, Data, check_choice, check_flags
-from jdsim.core.confounders import Confounders, map_members, members_of
+from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, Data, check_choice, check_flags
+from jdsim.core.confounders import Confounders, members_of
 from jdsim.core.costs import Cost
+from jdsim.core.data_checks import floats, is_concrete, spaced
 from jdsim.core.data_kinds import EuclideanFeatures, Features
 from jdsim.core.embeddings import Matrices, Reorder
 from jdsim.core.measure import Measure
 from jdsim.core.protocol import Traits, cost_option
 from jdsim.linalg.column_sums import ColumnSum, Rows
+from jdsim.linalg.devices import to_numpy
 from jdsim.linalg.distances import fold_triangle, unfold_triangle
 from jdsim.linalg.forms import Dense, Form, Normed, densify
-from jdsim.linalg.guards import above_noise, divide_or_zero, redo_if, scrambled
+from jdsim.linalg.guards import above_noise, divide_or_zero, scrambled
 from jdsim.linalg.normalize import Flag, Mask, rescale
 from jdsim.linalg.products import dot
 from jdsim.linalg.regression import Regression, fitted_mixture, subtract_mean
@@ -31,10 +33,11 @@ Triangle = Float[Array, "i j"]
 # Which pairs have a distance, or None where all must.
 Present = Bool[Array, "i j"] | None
 
-# Ties are counted among so many distances. They tie within this share of their spread.
-_TIE_SAMPLE, _TIE_WIDTH = 400, 1e-2
+# Ties are counted among the distances of so many rows. They tie within this share of their spread.
+_TIE_ROWS, _TIE_WIDTH = 128, 1e-2
 # Ties may add this much to Spearman's correlation of two residuals.
 _MAX_TIE_BIAS = 0.01
+_SPREAD_SAMPLE = 400
 
 
 class _Pairs(NamedTuple):
@@ -68,19 +71,30 @@ def _same(a: Present, b: Present) -> Flag:
 
 def _some_of(values: Triangle) -> Float[Array, " sample"]:
     # A stride of about the golden ratio follows no period of the rows.
-    places = np.unique((np.arange(_TIE_SAMPLE) * 0.618034 % 1 * values.size).astype(int))
+    places = np.unique((np.arange(_SPREAD_SAMPLE) * 0.618034 % 1 * values.size).astype(int))
     return values[np.unravel_index(places, values.shape)]
 
 
-def _tie_bias(values: Triangle, present: Present) -> Float[Array, ""]:
-    """The share of the ranks' variance that lies within ties, from a sample of the distances."""
-    sample = _some_of(values if present is None else jnp.where(present, values, jnp.nan))
+def _tie_bias(x: np.ndarray, distance: Distance) -> float:
+    """The share of the ranks' variance that lies within ties, whatever the order of the rows."""
+    from scipy.spatial.distance import pdist
+
+    flat = floats(x).reshape(len(x), -1)
+    if distance == "precomputed":
+        values = flat[np.triu_indices(len(x), 1)]
+    else:
+        # Evenly spaced along some direction, a sample has its share of each set of equal rows.
+        direction = np.random.RandomState(0).normal(size=flat.shape[1]).astype(flat.dtype)
+        rows = np.argsort(np.einsum("ij,j", flat, direction))[spaced(len(x), _TIE_ROWS)]
+        values = pdist(flat[rows], distance)
+    if not len(values := np.sort(values[np.isfinite(values)]).astype(float)):
+        return 0
+    some = values[spaced(len(values), _TIE_ROWS**2)]
     # Beside a few huge distances the spread says nothing of the small ones.
-    width = _TIE_WIDTH * jnp.minimum(jnp.nanstd(sample), abs(sample))
-    counted = ~jnp.isnan(sample)
-    others = (abs(sample[:, None] - sample) <= width).sum(0) - counted
-    # That share is the chance that three distances tie, so count the triples.
-    return jnp.sum(others * (others - 1.0)) / counted.sum().astype(values.dtype) ** 3
+    width = _TIE_WIDTH * np.minimum(values.std(), abs(some))
+    others = values.searchsorted(some + width, "right") - values.searchsorted(some - width) - 1.0
+    # That share is the chance that three distances tie. Equal ones have no score in any case.
+    return (others.min() < len(values) - 1) * np.mean(others * (others - 1)) / len(values) ** 2
 
 
 def _checksum(present: Bool[Array, "i j"]) -> Array:
@@ -152,14 +166,14 @@ class DistanceMeasure(Measure):
     def _ranks(self, values: Triangle, present: Present) -> Triangle:
         return equations.centered_ranks(values, present, use_host=self.ranking == "auto")
 
-    def _standardize(self, values: Triangle, source: _Pairs, *, is_ranked: bool = False) -> Normed:
+    def _standardize(self, values: Triangle, source: _Pairs) -> Normed:
         """Rank and centre `values`, which are what is left of the distances `source`."""
         present, centered = source.present, _centered(values, source.present)
         defined = above_noise(dot(centered, centered), dot(source.values, source.values))
-        if self._ranks_last and not is_ranked:
+        if self._ranks_last:
             centered = self._ranks(values, present)
         size = dot(centered, centered)
-        if self.correlation == "rho_a" and not is_ranked:
+        if self.correlation == "rho_a":
             # The squared norm of ranks without ties.
             count = jnp.asarray(
                 float(values.size) if present is None else present.sum(), size.dtype
@@ -189,7 +203,9 @@ class DistanceMeasure(Measure):
         reads = EuclideanFeatures() if "euclidean" in self.distance else Features()
         if self.distance == "precomputed":
             reads = Distances(self.features, self.max_bytes)
-        return Traits(reads, _Triangles(), cost=self._cost, from_cosine=_clipped)
+        return Traits(
+            reads, _Triangles(), cost=self._cost, from_cosine=_clipped, compares_distances=True
+        )
 
     def _cost(self, n: int, p: int, p0: int) -> Cost:
         return Cost(6 * n * n, counts_pairs=self.correlation != "pearson")
@@ -241,21 +257,20 @@ class DRSA(DistanceMeasure):
 
     def embed(self, x: Rows, confounder: _Inputs) -> Normed:  # type: ignore[override]
         pairs, rest, _ = self._fit(self._regressed(x), confounder)
-        value = self._standardize(rest, pairs)
-        if not (self._ranks_last and self.intercept):
-            return value
+        return self._standardize(rest, pairs)
 
-        def ranked(member: Dense) -> Dense:
-            return Dense(self._ranked(_Pairs(member.matrix, confounder.present, True)).values)
-
-        def ranked_first(unused: Normed) -> Normed:
-            inputs = confounder._replace(distances=map_members(ranked, confounder.distances))
-            ranks, rest, _ = self._fit(self._ranked(pairs), inputs)
-            return self._standardize(rest, ranks, is_ranked=True)
-
-        # Any slope, however small, puts tied distances in the order of the confounder's. That
-        # happens on both sides, so their ranks would correlate. Ranking first keeps the ties.
-        return redo_if(_tie_bias(pairs.values, pairs.present) > _MAX_TIE_BIAS, ranked_first, value)
+    def check_layer(self, layer: Checked, name: str, mask: Mask) -> Checked:
+        """Any slope puts tied distances in the order of the confounder's, on both sides."""
+        if not (self._ranks_last and self.intercept and is_concrete(layer)):
+            return layer
+        with np.errstate(all="ignore"):
+            if _tie_bias(to_numpy(layer), self.distance) > _MAX_TIE_BIAS:
+                raise ValueError(
+                    f"many distances of {name} are tied, and the regression would break those ties "
+                    "alike on both sides, which invents a correlation. Pass "
+                    "correlation='partial_spearman', which ranks first."
+                )
+        return layer
 
     def slope_effects(
         self, x: Rows, confounder: _Inputs, value: Normed
@@ -265,14 +280,13 @@ class DRSA(DistanceMeasure):
         Returns how far one standard error of the slope turns them, and their correlation with the
         confounder. A score moves by the first of one layer times the second of the other.
         """
-        pairs, rest, (k0, _) = self._fit(self._regressed(x), confounder)
+        _, rest, (k0, _) = self._fit(self._regressed(x), confounder)
         z = subtract_mean(densify(k0))
         unit = z * equations.normed(Dense(z), dot(z, z), True).weight
         shift = jnp.sqrt(dot(rest * unit, rest * unit) / rest.size)
         # Ranks feel that shift against the typical residual, however large a few others are.
         low, high = jnp.quantile(_some_of(rest), np.array([0.16, 0.84], rest.dtype))
-        is_ranked_first = self.intercept & (_tie_bias(pairs.values, None) > _MAX_TIE_BIAS)
-        turn = jnp.where(is_ranked_first, 0, divide_or_zero(2 * shift, high - low))
+        turn = divide_or_zero(2 * shift, high - low)
         return turn, abs(dot(densify(value.form), unit)) * value.weight
 
     def fit_regression(self, x: Rows, confounder: _Inputs) -> Regression:
@@ -397,9 +411,9 @@ def drsa(
         intercept: Also fit a constant. False is the paper's literal form, in which both residuals
             keep a share of -D⁰, so that independent data scores far above 0.
         correlation: As for `rsa`, or `"partial_spearman"`: rank all distances, regress with an
-            intercept, and take Pearson's correlation. With the intercept, a layer whose distances
-            are largely tied, as those of one-hot rows are, is always ranked first like that: the
-            slope would otherwise break the ties alike on both sides.
+            intercept, and take Pearson's correlation. A layer whose distances are largely tied, as
+            those of one-hot rows are, needs that, and is refused under `"spearman"` and `"rho_a"`:
+            the slope would break the ties alike on both sides.
         distance, features, ranking, max_bytes: As for `rsa`.
 
     >>> x, y, inputs = jax.random.normal(jax.random.key(0), (3, 300, 32))

@@ -1,5 +1,6 @@
 """The arrays in a PyTorch file, a safetensors file or an Orbax folder, by dotted name."""
 
+import argparse
 import pickle
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -62,8 +63,15 @@ def plain_name(name: str) -> str:
 def _torch(file: Path) -> Any:
     import torch
 
+    # Trainers save their arguments and a metric beside the weights. These types only hold data.
+    number: Any = np.float64(0).__reduce__()[0]
+    dtypes = [type(np.dtype(name)) for name in ("f4", "f8", "i4", "i8")]
+    older = number, "numpy.core.multiarray.scalar"
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(
+            [argparse.Namespace, np.dtype, number, older, *dtypes]
+        ):
+            return torch.load(file, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, KeyError, IndexError):
         raise ValueError(
             "it holds more than tensors and plain values, and loading that could run code. If you "
@@ -79,5 +87,8 @@ def _orbax(folder: Path) -> Any:
     handler, place = ocp.PyTreeCheckpointHandler(), epath.Path(folder.absolute())
     # NumPy arrays need none of the devices that the run was saved from.
     as_numpy = ocp.RestoreArgs(restore_type=np.ndarray)
-    each = jax.tree.map(lambda _: as_numpy, handler.metadata(place).tree)
+    each = jax.tree.map(
+        lambda item: as_numpy if hasattr(item, "shape") else ocp.RestoreArgs(),
+        handler.metadata(place).tree,
+    )
     return handler.restore(place, args=ocp.args.PyTreeRestore(restore_args=each))

@@ -14,6 +14,7 @@ import jax
 from jdsim.capturing.libraries import is_torch
 from jdsim.io.natural_order import natural
 from jdsim.models.checkpoint_files import SUFFIXES, files_of, flattened, plain_name, read_arrays
+from jdsim.models.location import pretrained
 
 # An optimiser keeps its moments under the same names as the weights.
 _OPTIMIZER = re.compile(r"\b(opt_state|optimizer(_state)?s?)\b")
@@ -26,18 +27,23 @@ _Find = Callable[[dict[str, Any], list[list[str]]], dict[str, Any]]
 
 
 def checkpoints(
-    model: Any, paths: str | os.PathLike | Iterable[str | os.PathLike], *, part: str | None = None
+    model: Any,
+    paths: str | os.PathLike | Iterable[str | os.PathLike] | Mapping,
+    *,
+    part: str | None = None,
 ) -> Mapping[Any, Any]:
     """A mapping from each step of a run to a copy of `model` with that step's weights.
 
     A checkpoint is read only when its model is asked for, so `compare` holds one at a time. The
-    keys are the step numbers in the names, in rising order, or else the names without a suffix.
+    keys are the step numbers in the names, in rising order, and then any other names, such as
+    "last", without their suffix.
 
     Args:
         model: A PyTorch, NNX or bound Linen module of the run's architecture. It stays as it is.
-        paths: A pattern such as `"run/step*.pt"`, or a list of paths. Each is a state dict from
-            `torch.save`, a safetensors file or a folder of them, or an Orbax folder. The weights
-            may be nested beside other things, such as the optimiser's state. No file runs code.
+        paths: A pattern such as `"run/step*.pt"`, a list of paths, or `{step: path}`. Each is a
+            state dict from `torch.save`, a safetensors file or a folder of them, a folder from
+            transformers, or an Orbax folder. The weights may be nested beside other things, such
+            as the optimiser's state. No file runs code.
         part: Where a checkpoint holds several sets of weights, the one to take, such as `"ema"`.
 
     >>> import tempfile
@@ -55,14 +61,15 @@ def checkpoints(
         matches = [paths] if os.path.exists(paths) else glob.glob(os.path.expanduser(paths))
         found, others = [Path(one) for one in matches if files_of(Path(one))], []
     else:
-        found = list(map(Path, paths))
+        found = list(map(Path, paths.values() if isinstance(paths, Mapping) else paths))
         others = [path for path in found if not (path.exists() and files_of(path))]
     if others or not found:
         raise FileNotFoundError(
             f"found no checkpoint at {others[0] if others else paths}. Give a pattern such as "
             f"'run/*' that matches Orbax folders, or files that end in {', '.join(SUFFIXES)}."
         )
-    return _Checkpoints(model, _by_step(found), part)
+    keyed = dict(zip(paths, found, strict=True)) if isinstance(paths, Mapping) else _by_step(found)
+    return _Checkpoints(model, keyed, part)
 
 
 class _Checkpoints(Mapping):
@@ -71,6 +78,8 @@ class _Checkpoints(Mapping):
 
     def __getitem__(self, key: Any) -> Any:
         model, path = self._model, self._paths[key]
+        if hasattr(model, "main_input_name") and (path / "config.json").is_file():
+            return _by_transformers(model, path)
         find = partial(_weights, read_arrays(path, is_torch(model)), path, self._part)
         return (_torch_copy if is_torch(model) else _flax_copy)(model, find)
 
@@ -108,6 +117,12 @@ def _by_step(paths: list[Path]) -> dict[Any, Path]:
     if steps := steps_in(names) or steps_in(names, _NUMBER):
         return dict(sorted(zip(steps, paths, strict=True)))
     by_name = dict(zip(names, paths, strict=True))
+    numbered = [name for name in names if _STEP.search(name)]
+    if not any(re.search(r"\d", name) for name in names if name not in numbered) and (
+        steps := steps_in(numbered)
+    ):
+        found = dict(sorted(zip(steps, map(by_name.pop, numbered), strict=True)))
+        return found | {name: by_name[name] for name in natural(by_name)}
     return {name: by_name[name] for name in natural(names)}
 
 
@@ -155,6 +170,18 @@ def _weights(
     return arrays
 
 
+def _by_transformers(model: Any, folder: Path) -> Any:
+    """Only it knows the names under which it saves each weight."""
+    options = {"config": copy.deepcopy(model.config), "output_loading_info": True}
+    loaded, report = pretrained(type(model), folder, dtype=model.dtype, **options)
+    if lacking := report["missing_keys"]:
+        raise ValueError(f"{folder} lacks the model's {min(lacking)}.")
+    modules = {name for name, _ in model.named_children()}
+    if further := [key for key in report["unexpected_keys"] if key.partition(".")[0] in modules]:
+        raise ValueError(f"{folder} holds {min(further)}, which the model lacks.")
+    return loaded.to(model.device).train(model.training)
+
+
 def _torch_copy(model: Any, find: _Find) -> Any:
     import torch
 
@@ -163,11 +190,16 @@ def _torch_copy(model: Any, find: _Find) -> Any:
     tied: dict[int, list[str]] = {}
     for key, tensor in state.items():
         tied.setdefault(id(tensor), []).append(plain_name(key))
-    arrays = find(dict(flattened(state)), list(tied.values()))
+    # This counter changes no layer, and older checkpoints lack it.
+    needed = [names for names in tied.values() if not names[0].endswith("num_batches_tracked")]
+    arrays = find(dict(flattened(state)), needed)
     found = {
         key: torch.as_tensor(arrays[name]) for key in state if (name := plain_name(key)) in arrays
     }
-    made = copy.deepcopy(model)
+    # Pruning keeps each masked weight as an attribute, and computes it anew for each call.
+    values = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(a): a.detach().clone() for a in values if isinstance(a, torch.Tensor)}
+    made = copy.deepcopy(model, computed)
     made.load_state_dict(found, strict=False)
     return made
 

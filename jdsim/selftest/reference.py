@@ -149,13 +149,6 @@ def rsa(
     return correlate(triangle(x, distance), triangle(y, distance), correlation)
 
 
-def tied_triples(d: Values) -> float:
-    """The chance that three distances agree to 1% of their size, and of the spread of all."""
-    ordered, width = np.sort(d), 0.01 * np.minimum(d.std(), abs(d))
-    others = ordered.searchsorted(d + width, "right") - ordered.searchsorted(d - width) - 1.0
-    return np.sum(others * (others - 1)) / len(d) ** 3
-
-
 def drsa(
     x: Values,
     y: Values,
@@ -168,8 +161,7 @@ def drsa(
 ) -> float:
     def side(a: Values, z: Any) -> Values:
         d, *members = (triangle(b, distance) for b in (a, *getattr(z, "members", [z])))
-        is_tied = intercept and correlation != "pearson" and tied_triples(d) > 0.01
-        if is_tied or correlation == "partial_spearman":
+        if correlation == "partial_spearman":
             d, *members = map(stats.rankdata, (d, *members))
             return regress(d, members, True)[1]
         if hasattr(z, "members"):
