@@ -286,3 +286,14 @@ def test_models_whose_layers_cannot_be_read():
         capture(torch.jit.script(model), x)
     with pytest.raises(ValueError, match=r"0\.weight has no values: it is offloaded"):
         capture(model.to("meta"), x)
+
+
+def test_a_list_of_images_for_a_detector():
+    detection = pytest.importorskip("torchvision.models.detection")
+    backbone = nn.Sequential(nn.Conv2d(3, 8, 8, 8))
+    backbone.out_channels = 8
+    anchors = detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
+    model = detection.FCOS(backbone, 2, 32, 32, anchor_generator=anchors).eval()
+    images = list(torch.rand(5, 3, 32, 32))
+    found = capture(model, images, layers="backbone", pool="mean")["backbone"]
+    assert_close(found, hooked(model, "backbone", images).mean((2, 3)), 1e-5)

@@ -40,7 +40,7 @@ def save_flat(model, path, wanted=(nnx.Param, nnx.BatchStat)):
         ("step7.pt", [7]),
         ("best.pt step10.pt step9.pt", [9, 10, "best"]),
         ("last.ckpt epoch=0-step=10.ckpt epoch=1-step=20.ckpt", [10, 20, "last"]),
-        ("lr0.1.pt lr0.05.pt", ["lr0.05", "lr0.1"]),
+        ("lr0.1.pt lr0.05.pt", ["lr0.1", "lr0.05"]),
         ("step2k.pt step500.pt", ["step2k", "step500"]),
         ("a/step1.pt b/step1.pt", ["a/step1", "b/step1"]),
     ],

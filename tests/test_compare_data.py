@@ -7,7 +7,7 @@ import orbax.checkpoint as ocp
 import pandas
 import pytest
 from cases import assert_close, gaussian
-from flax import nnx
+from flax import linen, nnx
 
 from jdsim import CKA, compare, models, plot
 from jdsim.selftest import reference
@@ -93,3 +93,16 @@ def test_other_architectures_meet_it_by_depth():
     assert result.CKA.dims == ("model", "layer")
     deep, shallow = (layers_of(model, X[:20]) for model in both.values())
     assert_close(result.CKA, [list(map(reference.cka, deep[1::2], shallow)), [1, 1]], 1e-5)
+
+
+def test_the_blocks_of_a_linen_model_may_be_lists():
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            for i in range(3):
+                x = linen.Sequential([linen.Dense(24), linen.tanh], name=f"block_{i}")(x)
+            return x
+
+    model = Net().bind(Net().init(jax.random.key(0), X))
+    result = compare(model, data=X, measures=[CKA()], chance=False)
+    assert result.x.values.tolist() == ["block_0", "block_1", "block_2"]

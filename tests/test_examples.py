@@ -11,6 +11,7 @@ from PIL import Image
 from jdsim import compare
 from jdsim.comparing.examples import read_examples
 
+pytestmark = pytest.mark.filterwarnings("ignore:passed over titles")
 TEXTS = [f'Ana said "no", {i} times; then left.' for i in range(9)]
 TEXTS += ["NA", "Two\n\nparagraphs.", "See the figure in a.png"]
 FRAME = pandas.DataFrame(
@@ -89,7 +90,7 @@ def test_quotes_in_a_tsv_file_that_quotes_nothing(tmp_path):
     [
         ("a.csv", "text\nIt was late.\nWell, it was.\nSo we left.", "line 3 has 2 cells"),
         ("a.csv", 'text,label\n"It was late,1\nSo we left.,0', "a quote is amiss"),
-        ("a.csv", "animal\ncat\ndog", "may or may not be a header"),
+        ("a.csv", "animal\ncat\ndog", "could be a header or an example.*column="),
         ("a.csv", "text,label\nIt was late.,1\n,0", "row 2 of the column 'text' .* is empty"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.jsonl", '{"text": "It was late."}\n{"text": null}', "row 2 .* is empty"),

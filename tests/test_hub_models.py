@@ -321,3 +321,22 @@ def test_a_column_of_paths_to_compressed_sounds(tmp_path, suffix):
     soundfile.write(tmp_path / f"a.{suffix}", tone(0.5, 16_000, 300), 16_000)
     (tmp_path / "a.csv").write_text(f"file_name,size\na.{suffix},1\n")
     assert_close(read_examples(tmp_path / "a.csv", 9).read(0), tone(0.5, 16_000, 300), 0.05)
+
+
+def test_an_adapters_folder_as_a_model_and_as_a_checkpoint(tmp_path):
+    peft = pytest.importorskip("peft")
+    saved(tmp_path / "base", hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)))
+    base, trained = (hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base") for _ in "ab")
+    tuned = peft.get_peft_model(
+        trained, peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    )
+    tuned.save_pretrained(tmp_path / "step5")
+    wanted = [
+        output_of(trained.model, "layers.1", torch.tensor([ids]))[0][1:].mean(0) for ids in IDS
+    ]
+    assert_close(run(tmp_path / "step5", LINES)["layers.1"], wanted, 1e-5)
+    ids = torch.tensor(IDS[:1])
+    assert abs(base(ids).logits - tuned(ids).logits).max() > 1e-3
+    assert_close(
+        models.checkpoints(base, tmp_path / "step*")[5](ids).logits, tuned(ids).logits, 1e-5
+    )

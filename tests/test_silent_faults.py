@@ -235,6 +235,15 @@ def test_the_probabilities_of_a_rare_class():
         assert_close(score(x, Y, Z), reference.score(measure, x, Y, Z), 1e-4)
 
 
+@pytest.mark.slow
+def test_tight_classes_are_no_repeats():
+    x, y = (np.repeat(gaussian(4, 20, seed=seed), 40, 0) for seed in (0, 1))
+    tight = x + 1e-3 * gaussian(160, 20)
+    assert_close(Predictivity(ridge=0.01)(tight, y), held_out(tight, y, 0.01), 1e-5)
+    with pytest.raises(ValueError, match="nearly repeat"):
+        Predictivity(ridge=0.01)(x, y)
+
+
 @pytest.mark.parametrize("smoothing", [1, 3, 10])
 def test_predictivity_refuses_series_that_are_smooth_in_time(smoothing):
     x, y = scipy.ndimage.gaussian_filter1d(gaussian(2, 300, 200), smoothing, axis=1)

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import sys
 from collections import UserDict
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,14 @@ _LIBRARIES = {"timm", "transformers", "jdsim"}
 def as_call(model: Any, args: tuple) -> tuple[tuple, dict[str, Any]]:
     """A tokenizer's or image processor's output stands for keyword arguments."""
     inner = _inner(model)
+    if (
+        type(inner).__module__.startswith("torchvision.models.detection")
+        and args
+        and isinstance(args[0], list)
+    ):
+        if len({image.shape for image in args[0]}) > 1:
+            raise ValueError("a detector would pad images of several sizes. Resize them to one.")
+        return (sys.modules["torch"].stack(args[0]), *args[1:]), {}
     if len(args) > 1 and "grid_thw" in (names := list(_parameters(inner))):
         # It tells where each image's patches end, and is found by its name.
         return (), dict(zip(names, args, strict=False))

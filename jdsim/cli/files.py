@@ -14,8 +14,9 @@ from jdsim.core.confounders import Confounders, map_members
 from jdsim.core.entries import gather
 from jdsim.core.measure import Measure
 from jdsim.core.sources import Archive, Source, in_memory
-from jdsim.io.csv_layer import read_lines, split_cells
+from jdsim.io.csv_layer import read_full_table
 from jdsim.io.readers import reading
+from jdsim.io.text_tables import SUFFIXES
 from jdsim.stats.calibration import calibrate
 from jdsim.stats.diagnostics import LITTLE_KEPT, Diagnosis, diagnose
 from jdsim.stats.verdicts import assembled
@@ -65,19 +66,15 @@ def read_confounders(paths: list[str] | None, tables: dict[str, Any]) -> Any:
 def read_groups(given: str, header: bool | None) -> np.ndarray:
     """One label for each row. Unlike a layer, it may be text."""
     path, name = split(given)
-    if path.suffix.lower() not in (".csv", ".tsv", ".txt"):
+    if path.suffix.lower() not in SUFFIXES:
         return np.ravel(read_confounders([given], {}))
     with reading(path):
-        cells = split_cells(read_lines(path)).to_numpy()
+        cells = read_full_table(path, header if name is None else True).cells
     if name is not None:
-        check_choice(f"the column of {path}", name, list(cells[0]))
-        labels = cells[1:, list(cells[0]).index(name)]
+        check_choice(f"the column of {path}", name, list(cells.columns))
     elif cells.shape[1] > 1:
-        raise ValueError(f"{path} has several columns. Pick one, as in {path}:{cells[0, -1]}.")
-    else:
-        # Labels repeat, and a header does not. If that misleads, the rows will not add up.
-        has_header = cells[0, 0] not in cells[1:, 0] if header is None else header
-        labels = cells[int(has_header) :, 0]
+        raise ValueError(f"{path} has several columns. Pick one, as in {path}:{cells.columns[-1]}.")
+    labels = cells.iloc[:, 0 if name is None else list(cells.columns).index(name)]
     return np.array([label or None for label in labels], object)
 
 

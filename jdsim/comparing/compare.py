@@ -18,7 +18,7 @@ from jdsim.comparing.loading import Pool
 from jdsim.comparing.passes import Passes
 from jdsim.comparing.results import Layout
 from jdsim.comparing.scoring import Scoring
-from jdsim.comparing.text_tables import Column
+from jdsim.comparing.tables import Column
 from jdsim.comparing.user_data import ROWS, Preprocess
 from jdsim.core.arguments import Data
 from jdsim.core.engine import Precision

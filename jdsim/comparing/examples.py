@@ -10,14 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Int
+from natsort import natsorted
 from PIL import Image
 
 from jdsim.comparing import media
 from jdsim.comparing.media import Embedded, open_image
-from jdsim.comparing.tables import Table, is_table
-from jdsim.comparing.text_tables import Column, gaps_in, tidy
+from jdsim.comparing.tables import Column, Table, gaps_in, is_table, tidy
 from jdsim.core.arguments import as_array, check_count
-from jdsim.io.natural_order import natural
 from jdsim.io.readers import pass_over
 
 Kind = Literal["images", "sound", "text"]
@@ -145,7 +144,7 @@ def _kind(item: str | media.File | Image.Image) -> Kind:
 def _files(folder: Path) -> list[Path]:
     inside = (path for path in folder.rglob("*") if not path.is_dir() or path.is_symlink())
     names = [path.relative_to(folder) for path in inside]
-    visible = natural(n.as_posix() for n in names if not any(p[0] == "." for p in n.parts))
+    visible = natsorted(n.as_posix() for n in names if not any(p[0] == "." for p in n.parts))
     images, sounds = (
         dict.fromkeys(name for name in visible if Path(name).suffix.lower() in suffixes)
         for suffixes in (media.IMAGES, media.SOUNDS)

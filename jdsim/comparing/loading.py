@@ -10,8 +10,8 @@ from typing import Any, Literal, get_args
 import jax
 
 from jdsim.capturing.batches import Batch, Remembered, replayed
-from jdsim.capturing.capture import Capturer
-from jdsim.capturing.libraries import is_torch
+from jdsim.capturing.capture import Capturer, capture
+from jdsim.capturing.libraries import is_a, is_torch
 from jdsim.capturing.pooling import SEVERAL_ROWS
 from jdsim.capturing.repeated_blocks import matching, repeated_blocks, under_wrapper
 from jdsim.comparing.model_kinds import is_causal, kind_named, kind_taken
@@ -123,6 +123,8 @@ class Model:
 
         named = options.get("layers") or matching(network, self.other_layers or [])
         blocks = named or under_wrapper(network, self.namesakes) or repeated_blocks(network)
+        if not blocks and is_a(network, "flax.linen"):
+            blocks = _linen_lists(network, made[0])
         if published and not blocks:
             raise ValueError(f"found no repeated blocks in {self.name}. Name its layers.")
         options |= {"layers": blocks or ["*"], "main_output": not named}
@@ -151,6 +153,18 @@ class Model:
                 f"{self.name} in preprocess=."
             )
         return self.data.batches(network, self.preprocess, pool, pool_mask, self.batch_args)
+
+
+def _linen_lists(network: Any, batch: Batch) -> list[str]:
+    """The layers in such a `Sequential` belong to its parent, so only a pass shows it."""
+    from flax import linen
+
+    run = partial(capture, network, *batch.args, layers=linen.Sequential, **batch.kwargs)
+    try:
+        names = list(jax.eval_shape(run))
+    except ValueError:  # It has none.
+        return []
+    return names if names[1:] else []
 
 
 def _device_of(network: Any) -> str:

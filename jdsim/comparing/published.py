@@ -14,6 +14,7 @@ import transformers
 from jdsim.comparing import feeds
 from jdsim.comparing.examples import Examples
 from jdsim.comparing.model_kinds import KINDS
+from jdsim.models import adapters
 from jdsim.models.location import Location, fetch, pretrained
 
 # For each kind of data, where a model such as CLIP or Gemma 3 keeps the part that takes it.
@@ -63,6 +64,8 @@ def load(
 
     By default it goes to an accelerator, if there is one.
     """
+    adapter = source if adapters.is_adapter(source) else None
+    source = adapters.base_of(adapter) if adapter else source
     path = fetch(source, "config.json")
     try:
         config = dict(json.loads(path.read_bytes()))
@@ -71,8 +74,10 @@ def load(
     if _is_timm(config):
         _check_kind(source, ["images"], kind or "images")
         model = _from_timm(source, config, image_size)
+        model = adapters.merged(model, adapter) if adapter else model
     else:
-        model = _from_transformers(source, kind, [a for a in layers or [] if isinstance(a, str)])
+        names = [layer for layer in layers or [] if isinstance(layer, str)]
+        model = _from_transformers(source, adapter, kind, names)
     best = torch.accelerator.current_accelerator(check_available=True)
     return Published(source, model.eval().to(device or best or "cpu"), config, image_size)
 
@@ -97,8 +102,11 @@ def _from_timm(source: Location, config: dict, size: int | None) -> torch.nn.Mod
     return timm.create_model(f"{place}:{source}", pretrained=True, **options)
 
 
-def _from_transformers(source: Location, kind: str | None, layers: list[str]) -> torch.nn.Module:
+def _from_transformers(
+    source: Location, adapter: Location | None, kind: str | None, layers: list[str]
+) -> torch.nn.Module:
     whole, missing = _pretrained(source)
+    whole = adapters.merged(whole, adapter) if adapter else whole
     if kind is None:
         kind, *others = _kinds_taken(whole) or [""]
         if others:

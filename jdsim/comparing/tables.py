@@ -1,6 +1,9 @@
 """Find the column of a table that holds the examples, and read its cells."""
 
 import io
+import re
+import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +12,26 @@ import pandas
 from jaxtyping import Int
 from PIL import Image
 
-from jdsim.comparing.media import Embedded
-from jdsim.comparing.text_tables import Column, cell_type, read_text_table, tidy
+from jdsim.comparing.media import IMAGES, SOUNDS, Embedded
+from jdsim.io.readers import Unsupported
 from jdsim.io.table_columns import is_id
+from jdsim.io.text_tables import WORDS, UnclearHeader, numbers_in, read_table
+
+# A name, or a position from 0.
+Column = str | int | None
 
 _SUFFIXES = ".csv", ".tsv", ".jsonl", ".ndjson", ".json", ".parquet"
+
+
+def tidy(text: str) -> str:
+    """Some programs save an accent apart from its letter, which tokenizers then cut differently."""
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def gaps_in(is_filled: Sequence[bool]) -> tuple[int, ...]:
+    """For each empty row between the examples, how many of them come before it."""
+    counts = np.cumsum(is_filled)
+    return tuple(counts[~np.array(is_filled) & (counts > 0) & (counts < counts[-1])].tolist())
 
 
 def is_table(data: Any) -> bool:
@@ -35,7 +53,7 @@ class Table:
             self._rows, self.gaps = _read(data, column) if is_file else (data, ())
         except UnicodeDecodeError:
             raise ValueError(f"{data} is not UTF-8. Save it as such, as by 'CSV UTF-8'.") from None
-        except ValueError as error:
+        except (ValueError, Unsupported) as error:
             raise ValueError(f"cannot read {data} as a table: {error}") from None
 
     def __len__(self) -> int:
@@ -113,10 +131,11 @@ def _content(title: Any, column: pandas.Series) -> str:
         return "images"
     if len(texts := [cell for cell in cells if isinstance(cell, str)]) <= len(cells) / 2:
         return "other"
-    types = list(map(cell_type, texts))
-    if common := next((a for a in ("file", "number") if types.count(a) > len(cells) / 2), None):
-        return f"{common}s"
-    is_class = len(set(texts)) <= len(texts) / 2 and "sentence" not in types
+    if sum(text.strip().lower().endswith(IMAGES + SOUNDS) for text in texts) > len(cells) / 2:
+        return "files"
+    if numbers_in(np.array(texts, object))[1].sum() > len(cells) / 2:
+        return "numbers"
+    is_class = len(set(texts)) <= len(texts) / 2 and all(map(WORDS.fullmatch, texts))
     return "labels" if is_class or is_id(str(title)) else "text"
 
 
@@ -126,11 +145,22 @@ def _read(path: Path, column: Column) -> tuple[pandas.DataFrame, tuple[int, ...]
             return pandas.read_parquet(path), ()
         except ImportError:
             raise ValueError("Parquet needs pyarrow: install jdsim's extra [data].") from None
-    text = path.read_text(encoding="utf-8-sig").strip("\n")
-    if not text.strip():
-        raise ValueError("it is empty.")
     if "json" in suffix:
+        if not (text := path.read_text(encoding="utf-8-sig").strip()):
+            raise ValueError("it is empty.")
         # A .json file may also hold one record on each line.
         lines = text[0] != "[" and (suffix != ".json" or "\n{" in text)
         return pandas.read_json(io.StringIO(text), lines=lines, dtype=False), ()
-    return read_text_table(text, "\t" if suffix == ".tsv" else "\t;,", column)
+    is_position = str(column).isdigit()
+    try:
+        cells, _, empty = read_table(path, column=None if is_position else column)  # type: ignore[arg-type]
+    except UnclearHeader as error:
+        if not is_position:
+            raise ValueError(
+                f"{error} As column= or --column, give the name of the examples' column if it is a "
+                "header, and otherwise its position from 0."
+            ) from None
+        cells, _, empty = read_table(path, header=False)
+    if cells.shape[1] > 1 and re.fullmatch(r"(grand )?totals?:?", str(cells.iloc[-1, 0]), re.I):
+        raise ValueError("its last row is a total, and no example. Delete it.")
+    return cells, gaps_in([line not in empty for line in sorted([*cells.index, *empty])])

@@ -15,8 +15,7 @@ from jdsim.capturing.axes import take_rows
 from jdsim.capturing.batches import Batch, batches
 from jdsim.capturing.loader_items import check_not_shuffled
 from jdsim.comparing.examples import Examples, holds_examples, read_examples, sample_rows
-from jdsim.comparing.tables import is_table
-from jdsim.comparing.text_tables import Column
+from jdsim.comparing.tables import Column, is_table
 from jdsim.core.arguments import Data, as_array, check_count
 from jdsim.linalg.devices import to_numpy
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from natsort import natsorted
 
 from jdsim.core.files import STORE_MARKER
 from jdsim.core.sources import Archive, Source, in_memory
-from jdsim.io import csv_layer
+from jdsim.io import csv_layer, text_tables
 from jdsim.io.labelled_files import read_netcdf, read_parquet
 from jdsim.io.layer_folder import INDEX, grouped, read_groups, read_index
 from jdsim.io.matlab_hdf5 import read_hdf5, read_matlab
-from jdsim.io.natural_order import natural
 from jdsim.io.one_row_arrays import stacked
 from jdsim.io.readers import (
     ARRAY_READERS,
@@ -31,7 +31,7 @@ _READERS = ARRAY_READERS | {
     ".mat": read_matlab,
     ".nc": read_netcdf,
 }
-_TABLES = ".parquet", *csv_layer.SUFFIXES
+_TABLES = ".parquet", *text_tables.SUFFIXES
 _SUFFIXES = [*_READERS, *_TABLES]
 _FORMATS = f"{', '.join(_SUFFIXES[:-1])} or {_SUFFIXES[-1]}"
 # A folder's activations are of the first of these kinds that it holds. Files of the later kinds
@@ -118,7 +118,7 @@ def _members(folder: Path) -> dict[str, Path]:
     if not members:
         raise ValueError(f"{folder} holds no {_FORMATS} file.")
     pass_over(folder, "other files", [path.name for path in paths if path not in data])
-    return {name: members[name] for name in [*indexed, *natural(members)]}
+    return {name: members[name] for name in [*indexed, *natsorted(members)]}
 
 
 def _load_file(path: Path, choices: Choices) -> Source | Archive:
@@ -155,7 +155,7 @@ def _is_layer(found: Source, is_named: bool) -> bool:
 def _table(path: Path, choices: Choices) -> Contents:
     if path.suffix.lower() == ".parquet":
         return read_parquet(path, choices)
-    table = csv_layer.read_table(path, choices)
+    table = csv_layer.read_layer(path, choices)
     return stored(lambda: table, table)
 
 

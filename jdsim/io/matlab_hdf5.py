@@ -12,11 +12,11 @@ import numpy as np
 import pandas
 import scipy.io
 import scipy.sparse
+from natsort import natsorted
 
 from jdsim.core.matrices import condensed_rows
 from jdsim.core.row_labels import CondensedRDMs
 from jdsim.core.sources import Source, stand_in
-from jdsim.io.natural_order import natural
 from jdsim.io.readers import NOT_NUMBERS, Contents, Unsupported, leaves, pass_over, stored
 
 # Every other class, such as a string or a date, is stored as integers that mean nothing.
@@ -61,7 +61,7 @@ def read_hdf5(path: Path, *, from_matlab: bool = False) -> Contents:
     with h5py.File(path) as file:
         found = dict(walk(file, "", [file["/"]]))
     pass_over(path, "links that lead nowhere or in a circle", broken)
-    return _with_rsatoolbox_labels({key: found[key] for key in natural(found)})
+    return _with_rsatoolbox_labels({key: found[key] for key in natsorted(found)})
 
 
 def _sparse_shape(group: Any) -> tuple[int, int]:

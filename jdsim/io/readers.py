@@ -15,11 +15,11 @@ import ml_dtypes
 import numpy as np
 import safetensors
 import xarray
+from natsort import natsorted
 
 from jdsim.core.arguments import Data, as_array
 from jdsim.core.row_labels import indexes
 from jdsim.core.sources import Source, npz_preview, stand_in
-from jdsim.io.natural_order import natural
 
 _DAMAGE = (
     *(ValueError, KeyError, EOFError, OSError, RuntimeError, IndexError),
@@ -120,7 +120,7 @@ def _safetensors(path: Path) -> Contents:
         return stored(partial(read, key), stand_in(shape, dtype))
 
     with safetensors.safe_open(path, "np") as file:
-        return {key: one(key, file.get_slice(key)) for key in natural(file.keys())}
+        return {key: one(key, file.get_slice(key)) for key in natsorted(file.keys())}
 
 
 def _torch(path: Path) -> Contents:

@@ -174,13 +174,16 @@ def _share_repeated(x: Any) -> Any:
     usual = quantile(sizes[-1], sizes[-1] > 0)
     rows = rows / xp.maximum(sizes[len(sizes) * 9 // 10 - 1], usual)
     norms = xp.where(counts, (rows**2).sum(1), np.inf)
-    squared = norms[probes, None] + norms - 2 * rows[probes] @ rows.T
+    # Smaller distances are mostly rounding.
+    floor = 1e-5 * norms[probes, None]
+    squared = xp.maximum(norms[probes, None] + norms - 2 * rows[probes] @ rows.T, floor)
 
     last = max(2, min(_NEIGHBOURS, len(x) // 2))
     nearest = xp.sort(xp.partition(squared, last, axis=1)[:, : last + 1], axis=1)
     # A larger set of close rows is a cluster, unless they are equal.
     inner, outer = nearest[:, 1 : last // 2 + 1], nearest[:, 2 : last // 2 + 2]
-    is_copy = (inner <= 0.01 * outer).any(1) | (outer[:, -1] <= 1e-5 * norms[probes])
+    equals = ((squared <= floor) & (norms[probes, None] == norms)).sum(1)
+    is_copy = (inner <= 0.01 * outer).any(1) | (equals > last // 2)
     # Noisy repeats are not much nearer than the others, but a gap follows them. Fewer neighbours
     # leave wider gaps by chance.
     rest = (nearest[:, -1:] - outer) * (_NEIGHBOURS / last) ** 2

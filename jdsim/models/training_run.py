@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from natsort import natsorted
 
 from jdsim.capturing.libraries import is_torch
-from jdsim.io.natural_order import natural
+from jdsim.models import adapters
 from jdsim.models.checkpoint_files import SUFFIXES, files_of, flattened, plain_name, read_arrays
 from jdsim.models.location import pretrained
 
@@ -42,8 +43,8 @@ def checkpoints(
         model: A PyTorch, NNX or bound Linen module of the run's architecture. It stays as it is.
         paths: A pattern such as `"run/step*.pt"`, a list of paths, or `{step: path}`. Each is a
             state dict from `torch.save`, a safetensors file or a folder of them, a folder from
-            transformers, or an Orbax folder. The weights may be nested beside other things, such
-            as the optimiser's state. No file runs code.
+            transformers or PEFT, or an Orbax folder. The weights may be nested beside other things,
+            such as the optimiser's state. No file runs code.
         part: Where a checkpoint holds several sets of weights, the one to take, such as `"ema"`.
 
     >>> import tempfile
@@ -78,6 +79,8 @@ class _Checkpoints(Mapping):
 
     def __getitem__(self, key: Any) -> Any:
         model, path = self._model, self._paths[key]
+        if is_torch(model) and adapters.is_adapter(path):
+            return adapters.merged(copy.deepcopy(model), path)
         if hasattr(model, "main_input_name") and (path / "config.json").is_file():
             return _by_transformers(model, path)
         find = partial(_weights, read_arrays(path, is_torch(model)), path, self._part)
@@ -122,8 +125,8 @@ def _by_step(paths: list[Path]) -> dict[Any, Path]:
         steps := steps_in(numbered)
     ):
         found = dict(sorted(zip(steps, map(by_name.pop, numbered), strict=True)))
-        return found | {name: by_name[name] for name in natural(by_name)}
-    return {name: by_name[name] for name in natural(names)}
+        return found | {name: by_name[name] for name in natsorted(by_name)}
+    return {name: by_name[name] for name in natsorted(names)}
 
 
 def _weights(
