@@ -164,7 +164,7 @@ class _MeanGram:
             self._values += matrix / (self._networks * matrix.trace() or 1)
         else:
             with np.errstate(invalid="ignore"):
-                # The first row comes off exactly, so a constant layer gives zeros.
+                # Subtracting the first row is exact, so a constant layer gives zeros.
                 rows = np.subtract(layer, layer[0], dtype=np.float64).reshape(len(layer), -1)
                 rows /= abs(rows).max() or 1
                 rows -= rows.mean(0)

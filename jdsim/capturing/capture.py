@@ -242,7 +242,7 @@ class Capturer:
             yield None if self._order is None else np.argsort(examples, kind="stable")
 
     def _write(self, out: Path, overwrite: bool, passes: Iterator[dict], record: "_Record") -> Any:
-        # It is first read when all passes are done.
+        # It is not read until all passes are done.
         each_layers_places = self._places(record)
 
         def finish(layer: np.memmap) -> None:

@@ -183,7 +183,7 @@ def _trial_shapes(program: _Program, state: nnx.State, traced: Any) -> dict[tupl
     except TokensFirstError:
         raise
     except Exception:
-        # A model may insist on its batch size. Its shapes must then speak for themselves.
+        # A model may insist on its batch size. Its axes are then told from this pass alone.
         return {}
 
 

@@ -116,7 +116,7 @@ def _run_scan(equation: core.JaxprEqn, inputs: list[Any], keep: Keep) -> tuple[l
     options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
 
     def unstacked(outside: Sequence[Any], inside: Sequence[Any]) -> int:
-        # JAX versions count these in different parameters. Shapes tell in all of them.
+        # JAX versions record these counts in different parameters, so read them from the shapes.
         return sum(a.aval.shape == b.shape for a, b in zip(outside, inside, strict=True))
 
     carried = unstacked(equation.outvars, inner.out_avals)

@@ -75,7 +75,7 @@ def _members(root: _Module, is_flax: bool) -> list[Path]:
         and (parent.is_list or (is_flax and module.children))
     }
     groups = [path for path, module in found.items() if module.children]
-    # A list of such groups gives way to them.
+    # Where a plain list holds such groups, take the groups and not the list.
     groups = [
         p for p in groups if not (found[p].is_plain_list and any(_is_in(q, p) for q in groups))
     ]

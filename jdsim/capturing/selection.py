@@ -57,7 +57,7 @@ def fits(text: str, pattern: str) -> bool:
     return text == pattern or fnmatchcase(text, pattern)
 
 
-class _Call(NamedTuple):
+class _PickedCall(NamedTuple):
     name: str
     is_method: bool
     selectors: tuple[Selector, ...]
@@ -71,7 +71,7 @@ class Selection:
 
     def __init__(self, selectors: tuple[Selector, ...], main_output: bool) -> None:
         self._selectors, self._main_output = selectors, main_output
-        self._running: list[_Call] = []
+        self._running: list[_PickedCall] = []
         self._names: dict[str, None] = {}
         self._matched: set[Selector] = set()
 
@@ -87,7 +87,7 @@ class Selection:
             return
         picked = tuple(one for one in self._selectors if self._picks(one, name, module))
         self._names[name] = None
-        self._running.append(_Call(name, is_method, picked))
+        self._running.append(_PickedCall(name, is_method, picked))
         try:
             yield picked
         finally:

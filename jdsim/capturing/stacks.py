@@ -36,7 +36,7 @@ def stacks(shapes: Mapping[Path, tuple[int, ...]]) -> dict[Path, list[Path]]:
             if len(shapes.get((*module, "bias"), ())) == 1:
                 continue
             inside = [one for one in inside if one[:-1] == module and shapes[one][:1] == shape[:1]]
-        # A module that holds nothing but the stack's module is not itself the stack.
+        # A module whose only child is a stack of layers is a wrapper, and not the stack.
         while len({one[: len(module) + 1] for one in inside}) == 1 and inside[0][:-1] != module:
             module = inside[0][: len(module) + 1]
         found[module] = inside

@@ -30,7 +30,7 @@ _TAKE_KEY_PADDING = (
 )
 
 
-class _Call(NamedTuple):
+class _RunningModule(NamedTuple):
     module: nn.Module
     selectors: tuple[Selector, ...]
     # The real positions, by the `attention_mask` of the model or the tower that it is in.
@@ -64,7 +64,7 @@ class Watcher:
         self._batch, self._read, self._expected, self._is_trial = batch, read, expected, is_trial
         self._rows, self._patches = batch.rows, batch.packed_patches
         self._follows_mask = wanted.own_mask
-        self._running: list[_Call] = []
+        self._running: list[_RunningModule] = []
         # The names and shapes of the layers with positions that were read without a mask.
         self._unmasked: list[tuple[str, torch.Size]] = []
 
@@ -82,7 +82,7 @@ class Watcher:
             undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
             mha.set_fastpath_enabled(False)
             if "torch._dynamo" in sys.modules:
-                # Code that was compiled before the hooks came would pass them by.
+                # Code that was compiled before the hooks came would bypass them.
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
             # Replicas would run the hooks in several threads, each on a part of the batch.
             whole: Any = model.module if isinstance(model, nn.DataParallel) else model
@@ -125,7 +125,7 @@ class Watcher:
             _check_positions(module, own, args, kwargs)
         if self._follows_mask and isinstance(module, _TAKE_KEY_PADDING) and not method:
             real = self._by_key_padding(name, module, args, kwargs, real)
-        self._running.append(call := _Call(module, selectors, real, end))
+        self._running.append(call := _RunningModule(module, selectors, real, end))
         if self._is_trial:
             check_token_order(name, module, args, self._rows)
         if not method and (output := self.selection.input(name, selectors)):
@@ -165,7 +165,7 @@ class Watcher:
         if self.calls.keys() == self._expected:
             raise _Finished
 
-    def _hand_over(self, call: _Call, output: Output, earlier: int, array: Any) -> None:
+    def _hand_over(self, call: _RunningModule, output: Output, earlier: int, array: Any) -> None:
         layer, real = _unpacked(array, self._patches)
         place = output.module, output.part, earlier
         self.packed.update([] if real is None else [place])

@@ -19,7 +19,7 @@ from jdsim.capturing.grids import Picture, count_extra_tokens
 from jdsim.capturing.pooling import Mask, pooled
 from jdsim.capturing.selection import Output, Unclear
 from jdsim.capturing.torch_hooks import Place, Watcher, as_tree, evaluating, full_float32, restoring
-from jdsim.capturing.torch_trial import Plan, Trial
+from jdsim.capturing.torch_trial import PassPlan, Trial
 from jdsim.core.arguments import as_array
 
 # The arguments in which transformers' models take sound.
@@ -49,7 +49,7 @@ class Runner:
                 "whole model, onto the CPU if need be."
             )
         self._model, self._wanted, self._attached = model, wanted, attached
-        self._plans: dict[tuple, Plan] = {} if plans is None else plans
+        self._plans: dict[tuple, PassPlan] = {} if plans is None else plans
         self._architecture = tuple((name, type(module)) for name, module in model.named_modules())
         self._extra_tokens = 0
         if wanted.pool in ("patches", "positions"):

@@ -32,7 +32,7 @@ class Trial(NamedTuple):
     merged: int | None
 
 
-class Plan(NamedTuple):
+class PassPlan(NamedTuple):
     """What the passes showed of an architecture. It holds no reference to the model."""
 
     trials: Mapping[Place, Trial]
@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     expected: frozenset[tuple[str, str]] | None = None
 
 
-def plan(model: nn.Module, wanted: Wanted, batch: Batch) -> Plan:
+def plan(model: nn.Module, wanted: Wanted, batch: Batch) -> PassPlan:
     device = next(model.parameters(), torch.zeros(())).device
     few = np.arange(other_rows(batch.rows)) % batch.rows
     # A few examples, the same with another in the first place, and one more of them.
@@ -59,12 +59,12 @@ def plan(model: nn.Module, wanted: Wanted, batch: Batch) -> Plan:
                     raise
                 except Exception:
                     continue  # A real error comes again in the real pass.
-    return Plan({})
+    return PassPlan({})
 
 
 def _plan(
     model: nn.Module, wanted: Wanted, method: str, few: Batch, changed: Batch, more: Batch
-) -> Plan:
+) -> PassPlan:
     tracker, expected = ChannelTracker(), None
 
     def run(batch: Batch, *contexts: Any) -> tuple[Watcher, dict[Place, tuple[Tensor, Tensor]]]:
@@ -112,7 +112,7 @@ def _plan(
             merged = next((axis for axis in growing if sizes[0][axis] > few.rows), None)
         return Trial(tuple(values.shape), few.rows, tracker.axis(layer), steady, merged)
 
-    return Plan({place: trial(place, *pair) for place, pair in seen.items()}, method, expected)
+    return PassPlan({place: trial(place, *pair) for place, pair in seen.items()}, method, expected)
 
 
 def _needs_channels(model: nn.Module, wanted: Wanted, batch: Batch) -> bool:

@@ -15,7 +15,7 @@ from jdsim.comparing.loading import Model
 from jdsim.comparing.passes import Capture, Passes
 from jdsim.core.arguments import as_matrix, width, working_dtype
 from jdsim.core.confounders import Confounders
-from jdsim.core.sources import Source, stand_in
+from jdsim.core.sources import Source, placeholder
 from jdsim.linalg.forms import Factor
 from jdsim.linalg.normalize import unit_centered
 from jdsim.linalg.subspaces import without
@@ -46,7 +46,7 @@ class Architecture:
                     factors[:, number] = self._factor(layers[number]).read()
                 return factors.reshape(n, -1)
 
-            preview = stand_in((n, len(layers) * columns), working_dtype(like))
+            preview = placeholder((n, len(layers) * columns), working_dtype(like))
             return Source(f"the baseline of {layers[0].name}", read, preview)
 
         each = (copy.layers.values() for copy in self.copies[: self._networks])
@@ -111,7 +111,7 @@ def _less_directions(count: int, layer: Source, *confounders: Source) -> tuple[S
 
     def projected(source: Source) -> Source:
         like = source.preview
-        preview = stand_in((len(like), width(like)), working_dtype(like))
+        preview = placeholder((len(like), width(like)), working_dtype(like))
         return Source(source.name, partial(read, source), preview)
 
     return tuple(map(projected, (layer, *confounders)))

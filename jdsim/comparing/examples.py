@@ -14,8 +14,8 @@ from natsort import natsorted
 from PIL import Image
 
 from jdsim.comparing import media
-from jdsim.comparing.media import Embedded, open_image
-from jdsim.comparing.tables import Column, Table, gaps_in, is_table, tidy
+from jdsim.comparing.media import FileInCell, open_image
+from jdsim.comparing.tables import Column, ExampleTable, gaps_in, is_table, tidy
 from jdsim.core.arguments import as_array, check_count
 from jdsim.io.readers import pass_over
 
@@ -91,7 +91,7 @@ def read_examples(data: Any, rows: int, *, column: Column = None, seed: int = 0)
         raise FileNotFoundError(f"{data} does not exist.")
     gaps: tuple[int, ...] = ()
     if is_table(data):
-        table = Table(data, column)
+        table = ExampleTable(data, column)
         column = table.choose(column, sample_rows(len(table), _INSPECTED_ROWS))
         numbers = sample_rows(len(table), rows, seed)
         available, chosen, gaps = len(table), table.cells(column, numbers), table.gaps
@@ -124,7 +124,7 @@ def _as_item(item: Any) -> str | media.File | Image.Image:
         if not item.strip():
             raise ValueError("the data holds an empty string, which has no tokens. Remove it.")
         return str(item)
-    if isinstance(item, os.PathLike | Embedded | Image.Image):
+    if isinstance(item, os.PathLike | FileInCell | Image.Image):
         return Path(item) if isinstance(item, os.PathLike) else item
     pixels = np.asarray(item)
     if pixels.dtype != np.uint8 or pixels.ndim < 2 or pixels.shape[2:] not in ((), (3,), (4,)):

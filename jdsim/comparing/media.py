@@ -21,7 +21,7 @@ _DEPTHS = 8, 10, 12, 14, 16
 
 
 @dataclass(frozen=True)
-class Embedded:
+class FileInCell:
     """A file that a table holds in one of its cells. It is read as a `Path` is."""
 
     content: bytes
@@ -37,7 +37,7 @@ class Embedded:
         return f"in {self.place}"
 
 
-File = Path | Embedded
+File = Path | FileInCell
 
 
 def is_sound(file: File) -> bool:

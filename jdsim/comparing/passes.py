@@ -26,7 +26,7 @@ from jdsim.comparing.user_data import main_array
 from jdsim.core.arguments import as_array
 from jdsim.core.checksum import checksum
 from jdsim.core.files import to_disk
-from jdsim.core.sources import Source, stand_in
+from jdsim.core.sources import Source, placeholder
 from jdsim.core.version import __version__
 from jdsim.io.layer_folder import is_intact, read_groups, read_index
 from jdsim.linalg.devices import to_numpy
@@ -135,7 +135,7 @@ class Passes:
     def hold(self, name: str, array: np.ndarray) -> Source:
         """A further array, in memory if there is room."""
         read = (lambda: array) if self._takes(array.nbytes) else to_disk(array, self._scratch)
-        return Source(name, read, stand_in(array.shape, array.dtype))
+        return Source(name, read, placeholder(array.shape, array.dtype))
 
     def _takes(self, size: float) -> bool:
         fits = size <= self._room
@@ -222,7 +222,7 @@ def _read(folder: Path, title: str) -> tuple[dict[str, Source], Int[np.ndarray, 
     for name, file in read_index(folder).items():
         read = partial(np.load, file, mmap_mode="r")
         layer = read()
-        sources[name] = Source(f"{title} {name}", read, stand_in(layer.shape, layer.dtype))
+        sources[name] = Source(f"{title} {name}", read, placeholder(layer.shape, layer.dtype))
     return sources, read_groups(folder)
 
 

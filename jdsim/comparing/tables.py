@@ -12,7 +12,7 @@ import pandas
 from jaxtyping import Int
 from PIL import Image
 
-from jdsim.comparing.media import IMAGES, SOUNDS, Embedded
+from jdsim.comparing.media import IMAGES, SOUNDS, FileInCell
 from jdsim.io.readers import Unsupported
 from jdsim.io.table_columns import is_id
 from jdsim.io.text_tables import WORDS, UnclearHeader, numbers_in, read_table
@@ -41,7 +41,7 @@ def is_table(data: Any) -> bool:
     return is_dataset or isinstance(data, pandas.DataFrame)
 
 
-class Table:
+class ExampleTable:
     """A file, a DataFrame or a Hugging Face `Dataset`. The last is read only where needed."""
 
     def __init__(self, data: Any, column: Column) -> None:
@@ -104,7 +104,7 @@ class Table:
         if _is_stored_file(cell):
             cell, is_file = cell.get("bytes") or cell["path"], True
         if isinstance(cell, bytes):
-            return Embedded(cell, place)
+            return FileInCell(cell, place)
         if isinstance(cell, Image.Image | np.ndarray | Path):
             return cell
         return self._folder / cell.strip() if is_file else tidy(str(cell))

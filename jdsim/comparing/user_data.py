@@ -189,11 +189,11 @@ def _count(part: Any) -> int:
     """The examples in a part: a list of them, an array, or a loader's tuple or dict of those."""
     if isinstance(part, Mapping):
         return _count(next(iter(part.values())))
-    is_columns = isinstance(part, _Columns)
+    is_columns = isinstance(part, _BatchParts)
     return _count(part[0]) if is_columns else len(part)
 
 
-class _Columns(tuple):
+class _BatchParts(tuple):
     """A loader's batch of several parts, such as images and labels."""
 
 
@@ -226,7 +226,7 @@ def _sampled_batches(loader: Any, rows: int, seed: int) -> tuple[list, int]:
     items, count = [], 0
     for item in loader:
         is_columns = isinstance(item, tuple | list) and not isinstance(item[0], str | Image.Image)
-        items.append(_Columns(item) if is_columns else item)
+        items.append(_BatchParts(item) if is_columns else item)
         if (count := count + _count(items[-1])) > rows:
             raise ValueError(
                 f"the data has more than rows={rows} examples, and a stream of batches cannot be "

@@ -33,7 +33,7 @@ DEFAULT_MAX_BYTES = 16 * 2**30
 # Pairs of rows are counted and indexed in 32 bits.
 MAX_INDEXED_ROWS = 65_535
 
-# Making one reads a file, which every small call would otherwise pay for.
+# Making a `Process` reads a file, which every small call would otherwise pay for.
 _process = functools.cache(psutil.Process)
 
 

@@ -64,7 +64,7 @@ def evaluate(statistic: Statistic, array: Any, *options: Hashable, mask: Any = N
 
 
 def is_concrete(array: Any) -> bool:
-    """Whether its values can be looked at: it is not traced, and no stand-in for a shape."""
+    """Whether its values can be looked at: it is not traced, and no placeholder for a shape."""
     if isinstance(array, jax.Array):
         return not isinstance(array, jax.core.Tracer)
     return any(array.strides)
@@ -139,7 +139,7 @@ def warn_of_nan_columns(array: Any, given: Any, name: str) -> None:
     """Name the columns that are NaN in every row. `given` may have labels for them."""
     if array.ndim < 2 or len(array) < 2 or array.dtype.kind in "biu" or not is_concrete(array):
         return
-    # Nearly always one row settles it.
+    # If the first row has no NaN, no column is all NaN.
     found = evaluate(_starts_with_nan, array)
     if isinstance(found, jax.core.Tracer) or not found:
         return

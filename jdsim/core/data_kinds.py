@@ -73,7 +73,7 @@ class LinearFeatures(CenteredFeatures):
     is_summable = True
 
     def clean(self, x: Float[Array, "n p"], mask: Mask) -> tuple[Float[Array, "n p"], Flag]:
-        # Centring cleans too, which saves a copy of the data.
+        # Centring will handle the mask and NaN, which saves a copy of the data.
         return x, True
 
     def take_rows(self, x: Any, rows: Indices) -> Any:

@@ -59,7 +59,7 @@ def table(
     is_mirrored = right is None and measure.symmetric and axis is None
     from_cosine = measure.traits.from_cosine
     if defined.size == 1:
-        # One score needs no order, and this way its matrices may be sharded by rows.
+        # A single pair goes straight to `compare`, which allows matrices sharded by rows.
         pair = jax.tree.map(lambda leaf: leaf[0], (left[0], others[0]))
         return compare(measure, *pair).reshape(1, 1)
     if from_cosine is None:

@@ -135,7 +135,7 @@ def _confounders(
     if not needed[0] or not isinstance(value, Mapping | Sequence):
         return dict.fromkeys(needed, source)
     if isinstance(value, Mapping) and len(needed[0]) == 2 and _is_by_layer(source, side, needed):
-        # All models are then like one.
+        # Every model then has the same confounders.
         layers = [label[1:] for label in needed]
         by_layer = _confounders(reader, source, f"{side}[...]", layers, layers, ())
         return {label: by_layer[label[1:]] for label in needed}

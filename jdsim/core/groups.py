@@ -15,7 +15,7 @@ from jdsim.core.arguments import as_array
 from jdsim.core.row_labels import RowLabels, indexes
 
 _MIN_GROUPS = 8
-# So many orders let a p-value fall well below 0.05.
+# The fewest distinct shuffles at which a p-value can fall well below 0.05.
 _MIN_ORDERS = 100
 _IF_INDEPENDENT = (
     "Repeated row labels count as groups: if the rows are independent, pass groups=False."

@@ -12,9 +12,9 @@ from jdsim.core.row_labels import CondensedRDMs, indexes
 _INSPECTED_ROWS = 64
 # Fewer rows are too often symmetric by chance.
 _MIN_ROWS = 4
-# The same holds up to here for whole numbers, and shorter vectors are too often one feature.
+# Up to this size, whole numbers are too. Vectors as short as such an RDM are taken as features.
 _FEW_ROWS = 8
-# No rounding leaves two mirrored entries this share of the largest apart.
+# Mirrored entries that differ by this share of the largest entry do not differ by rounding.
 _ASYMMETRY = 1e-2
 
 

@@ -67,7 +67,7 @@ def _phrase(option: tuple[str, Any]) -> str:
         return f"{name}=({title(value)})"
     text = str(value if isinstance(value, numbers.Real) else _plain(value))
     if isinstance(value, tuple) and len(text) > 24:
-        # Such as a group for each row.
+        # A long option, such as one group for each row, is shortened to a checksum.
         text = "#" + checksum(text)[:6]
     phrase = _PHRASES.get(name, name + "={}").format(text)
     return "1 direction removed" if phrase == "1 directions removed" else phrase

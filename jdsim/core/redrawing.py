@@ -22,7 +22,7 @@ from jdsim.linalg.products import matmul
 from jdsim.linalg.stacks import map_stack
 
 
-class Block(NamedTuple):
+class Layout(NamedTuple):
     """What a program must know of its layers, beside their shapes."""
 
     measure: Protocol
@@ -52,7 +52,7 @@ def reordered_as(measure: Protocol) -> Embeddings | None:
 
 
 def tables(
-    block: Block,
+    block: Layout,
     layers: list[Any],
     confounders: list[Inputs],
     draws: Draws | None,
@@ -69,13 +69,15 @@ def tables(
         given = [Operand("", x, "", confounders[place]) for x, place in pairs]
         return stacking.with_prepared_inputs(measure, given, None)
 
-    def prepare(given: Sequence[Operand]) -> list[stacking.Stack]:
+    def prepare(given: Sequence[Operand]) -> list[stacking.PreparedStack]:
         stacks = stacking.prepare(measure, list(given), None)
         if block.as_matrices:
             return [stack._replace(values=_as_matrices(stack.values)) for stack in stacks]
         return stacks
 
-    def sides(given: list[Operand]) -> tuple[list[stacking.Stack], list[stacking.Stack]]:
+    def sides(
+        given: list[Operand],
+    ) -> tuple[list[stacking.PreparedStack], list[stacking.PreparedStack]]:
         left = prepare([given[i] for i in block.xs])
         return left, left if block.xs == block.ys else prepare([given[i] for i in block.ys])
 
@@ -107,12 +109,12 @@ def tables(
         return map_stack(of_shuffle, indices, block.elements)
     # Under `vmap`, reordering is slower, and U-centred factors always take their path for outliers.
     shuffled = jax.lax.map(of_shuffle, indices)
-    # Distances with missing pairs have no score once reordered, even by the order that they have.
+    # Reordering makes distances with missing pairs NaN, so draw 0 is scored without it.
     return jnp.where(indices[:, None, None] == 0, _table(measure, left, right), shuffled)
 
 
 def _table(
-    measure: Protocol, left: list[stacking.Stack], right: list[stacking.Stack]
+    measure: Protocol, left: list[stacking.PreparedStack], right: list[stacking.PreparedStack]
 ) -> Float[Array, "xs ys"]:
     others = None if right is left else [stack.values for stack in right]
     scores = engine.table(measure, [stack.values for stack in left], others)
@@ -121,8 +123,8 @@ def _table(
 
 
 def _reordered(
-    kind: Embeddings, stacks: list[stacking.Stack], order: Int[Array, " n"]
-) -> list[stacking.Stack] | None:
+    kind: Embeddings, stacks: list[stacking.PreparedStack], order: Int[Array, " n"]
+) -> list[stacking.PreparedStack] | None:
     """None if these values have no short cut after all."""
 
     def reorder(one: Prepared) -> Any:

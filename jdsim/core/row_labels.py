@@ -110,10 +110,10 @@ def _compare(a_name: str, a_index: Any, b_name: str, b_index: Any) -> None:
     a, b = as_text(a_index), as_text(b_index)
     in_a, in_b = set(a), set(b)
     has_default, are_disjoint = is_default(a_index) or is_default(b_index), in_a.isdisjoint(in_b)
-    # Unequal numbers of rows are refused later, in better words.
+    # Unequal numbers of rows are refused later, with a clearer error.
     if a == b or (len(a) != len(b) and (has_default or are_disjoint or in_a == in_b)):
         return
-    # A mere count says nothing against ids. Against other row numbers, it shows two slices.
+    # A default index cannot conflict with real ids. It can with the row numbers of another slice.
     only_counts = has_default or (are_disjoint and (is_count(a) or is_count(b)))
     if in_a != in_b and only_counts and not all(map(_is_row_numbers, (a_index, b_index))):
         return

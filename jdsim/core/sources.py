@@ -23,7 +23,7 @@ class Source:
 
     name: str
     read: Callable[[], Data]
-    # The value itself, or a stand-in of its shape and dtype, unless only reading can tell.
+    # The value itself, or a placeholder of its shape and dtype, unless only reading can tell.
     preview: Data = None
     is_opaque: bool = False
     # The sources of the members, if the value is `Confounders`.
@@ -52,7 +52,7 @@ class Archive(Mapping[Any, Data]):
         return len(self.sources)
 
 
-def stand_in(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+def placeholder(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     """An array of that shape and dtype that takes no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)
 
@@ -80,7 +80,7 @@ def unstacked(sources: dict[tuple, Source], kind: Any) -> dict[tuple, Source]:
     read = lru_cache(maxsize=1)(lambda source: source.read())
 
     def subject(stack: Source, i: int) -> Source:
-        like = stand_in(stack.preview.shape[1:], np.asarray(read(stack)[i]).dtype)
+        like = placeholder(stack.preview.shape[1:], np.asarray(read(stack)[i]).dtype)
         return Source(f"{stack.name}[{i}]", lambda: read(stack)[i], like)
 
     found: dict[tuple, Source] = {}
@@ -99,14 +99,14 @@ def npz_preview(file: np.lib.npyio.NpzFile, key: Hashable) -> np.ndarray:
         is_first_version = npy.read_magic(member) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0
         shape, _, dtype = read_header(member)
-    return stand_in(shape, dtype)
+    return placeholder(shape, dtype)
 
 
 class Reader:
     """Makes sources from a user's mappings, any of which may compute its values on demand."""
 
     def __init__(self, mesh: Mesh | None) -> None:
-        # Telling a flat mapping from a nested one takes a read, whose result is kept for its use.
+        # The first value is read to tell a flat mapping from a nested one, and kept for later.
         self._peeked: dict[tuple[int, Hashable], Data] = {}
         # The layers of one model are read in turn, and should not run that model each time.
         self._model: tuple[Source, Mapping] | None = None
@@ -188,4 +188,4 @@ class Reader:
 
 def _shape_only(value: Data, name: str) -> np.ndarray:
     array = as_array(value, name)
-    return stand_in(array.shape, array.dtype)
+    return placeholder(array.shape, array.dtype)

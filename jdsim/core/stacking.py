@@ -18,7 +18,7 @@ from jdsim.linalg.normalize import Mask
 from jdsim.linalg.stacks import map_stack
 
 
-class Stack(NamedTuple):
+class PreparedStack(NamedTuple):
     """Prepared values along a first axis, and the index of the operand in each place."""
 
     members: tuple[int, ...]
@@ -45,7 +45,9 @@ def with_prepared_inputs(measure: Protocol, operands: list[Operand], mask: Mask)
     return [operand._replace(inputs=prepared[identity(operand.inputs)]) for operand in operands]
 
 
-def prepare(measure: Protocol, operands: list[Operand], mask: Mask, split: int = 0) -> list[Stack]:
+def prepare(
+    measure: Protocol, operands: list[Operand], mask: Mask, split: int = 0
+) -> list[PreparedStack]:
     """Operands whose confounders are prepared, as stacks in order of shape.
 
     The caller means to cut the stacks at the operand `split`. A cut is a copy, so n×n matrices
@@ -59,10 +61,10 @@ def prepare(measure: Protocol, operands: list[Operand], mask: Mask, split: int =
         inputs = identity(z) if uses[x.shape, identity(z)] > 1 else _inputs_key(measure, operand)
         return x.shape, x.dtype, inputs, _cost(measure, operand).is_dense and index < split
 
-    def stack(members: tuple[int, ...]) -> Stack:
+    def stack(members: tuple[int, ...]) -> PreparedStack:
         arrays, inputs = [operands[i].data for i in members], [operands[i].inputs for i in members]
         given = inputs[0] if all(z is inputs[0] for z in inputs) else inputs
-        return Stack(members, steps.prepare_stack(measure, arrays, given, mask))
+        return PreparedStack(members, steps.prepare_stack(measure, arrays, given, mask))
 
     alike = groups(key(index, operand) for index, operand in enumerate(operands))
     # The engine is quickest with stacks of one shape next to each other.

@@ -12,7 +12,7 @@ from jaxtyping import Int
 from jdsim.core.confounders import Confounders, map_named
 from jdsim.core.matrices import holds_pairs
 from jdsim.core.row_labels import CondensedRDMs, as_text, indexes, is_default, some
-from jdsim.core.sources import Archive, Source, stand_in
+from jdsim.core.sources import Archive, Source, placeholder
 
 
 class _Rows(NamedTuple):
@@ -61,7 +61,7 @@ def align(*labelled: Any) -> tuple:
 def _map_arrays(function: Callable[[Any, str], Any], value: Any, name: str) -> Any:
     if isinstance(value, Source):
         new = _map_arrays(function, value.read(), value.name)
-        preview = new if isinstance(new, Mapping) else stand_in(new.shape, np.asarray(new).dtype)
+        preview = new if isinstance(new, Mapping) else placeholder(new.shape, np.asarray(new).dtype)
         return replace(value, read=lambda: new, preview=preview, origin=object())
     if isinstance(value, Archive):
         return Archive({key: _map_arrays(function, one, "") for key, one in value.sources.items()})

@@ -16,7 +16,7 @@ from natsort import natsorted
 
 from jdsim.core.matrices import condensed_rows
 from jdsim.core.row_labels import CondensedRDMs
-from jdsim.core.sources import Source, stand_in
+from jdsim.core.sources import Source, placeholder
 from jdsim.io.readers import NOT_NUMBERS, Contents, Unsupported, leaves, pass_over, stored
 
 # Every other class, such as a string or a date, is stored as integers that mean nothing.
@@ -48,11 +48,11 @@ def read_hdf5(path: Path, *, from_matlab: bool = False) -> Contents:
             kind = np.asarray(item.attrs.get("MATLAB_class", "")).astype(str).item()
             is_numbers = not kind or _MATLAB_NUMBERS.fullmatch(kind)
             if "MATLAB_sparse" in item.attrs:
-                yield key, stored(partial(read, key), stand_in(_sparse_shape(item), np.float64))
+                yield key, stored(partial(read, key), placeholder(_sparse_shape(item), np.float64))
             elif isinstance(item, h5py.Group) and kind in ("", "struct"):
                 yield from walk(item, f"{key}/", [*above, item])
             elif isinstance(item, h5py.Dataset) and is_numbers and "MATLAB_empty" not in item.attrs:
-                like = stand_in(item.shape or (), item.dtype)
+                like = placeholder(item.shape or (), item.dtype)
                 yield key, stored(partial(read, key), like.T if from_matlab else like)
             else:
                 yield key, NOT_NUMBERS

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xarray
 
-from jdsim.core.sources import Archive, Source, stand_in
+from jdsim.core.sources import Archive, Source, placeholder
 from jdsim.io.layer_folder import INDEX
 
 
@@ -51,7 +51,7 @@ def _layer(name: str, rows: Mapping[str, Source]) -> Source:
             "Pool each example to one shape."
         )
     labelled = partial(xarray.DataArray, coords={"dim_0": list(rows)})
-    like = labelled(stand_in((len(rows), *first.preview.shape[1:]), first.preview.dtype))
+    like = labelled(placeholder((len(rows), *first.preview.shape[1:]), first.preview.dtype))
 
     def read() -> xarray.DataArray:
         # Copies, since each memory map would hold its file open.

@@ -19,7 +19,7 @@ from natsort import natsorted
 
 from jdsim.core.arguments import Data, as_array
 from jdsim.core.row_labels import indexes
-from jdsim.core.sources import Source, npz_preview, stand_in
+from jdsim.core.sources import Source, npz_preview, placeholder
 
 _DAMAGE = (
     *(ValueError, KeyError, EOFError, OSError, RuntimeError, IndexError),
@@ -40,7 +40,7 @@ def stored(read: Callable[[], Data], like: Any) -> Source:
     The preview keeps the row labels of `like`, so that they are checked before the row counts.
     """
     dtype = like.to_numpy().dtype if hasattr(like, "columns") else like.dtype
-    preview, index = stand_in(like.shape, dtype), next(iter(indexes(like)), None)
+    preview, index = placeholder(like.shape, dtype), next(iter(indexes(like)), None)
     if index is None:
         return Source("", read, preview)
     return Source("", read, xarray.DataArray(preview, {"dim_0": index.rename(None)}))
@@ -113,11 +113,11 @@ def _safetensors(path: Path) -> Contents:
     def one(key: str, view: Any) -> Source:
         shape = view.get_shape()
         if view.get_dtype() in _FLOAT8:
-            like = stand_in(shape, _FLOAT8[view.get_dtype()])
+            like = placeholder(shape, _FLOAT8[view.get_dtype()])
             return stored(partial(read_float8, key, like), like)
         # Only a piece of a tensor tells its NumPy dtype.
         dtype = view[:1].dtype if shape and all(shape) else np.float32
-        return stored(partial(read, key), stand_in(shape, dtype))
+        return stored(partial(read, key), placeholder(shape, dtype))
 
     with safetensors.safe_open(path, "np") as file:
         return {key: one(key, file.get_slice(key)) for key in natsorted(file.keys())}
@@ -148,7 +148,7 @@ def _torch(path: Path) -> Contents:
         if not isinstance(value, torch.Tensor):
             return NOT_NUMBERS
         dtype = as_array(torch.zeros((), dtype=value.dtype), name).dtype
-        return stored(lambda: as_array(load()[name], name), stand_in(tuple(value.shape), dtype))
+        return stored(lambda: as_array(load()[name], name), placeholder(tuple(value.shape), dtype))
 
     found = {name: one(name, value) for name, value in load().items()}
     return found[""] if list(found) == [""] and found[""] is not NOT_NUMBERS else found

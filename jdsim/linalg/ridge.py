@@ -24,7 +24,7 @@ _TIE_ROUNDINGS = 4
 Ridge = Float[Array, ""] | float
 
 
-class Axes(NamedTuple):
+class PrincipalAxes(NamedTuple):
     """A layer of norm 1 along its principal axes."""
 
     scores: Float[Array, "n k"]
@@ -36,7 +36,7 @@ class Axes(NamedTuple):
     from_others: Float[Array, "m n"]
 
 
-class Block(NamedTuple):
+class GroupBlock(NamedTuple):
     """What `slack` is to a row, for groups of m rows: the eigenpairs of their blocks of I - H."""
 
     # Smaller groups are filled up with the row number n, which stands for zeros.
@@ -45,14 +45,14 @@ class Block(NamedTuple):
     vectors: Float[Array, "groups m m"]
 
 
-def principal_axes(x: Float[Array, "n p"], mask: Mask) -> Axes:
+def principal_axes(x: Float[Array, "n p"], mask: Mask) -> PrincipalAxes:
     unit, _ = unit_centered(x, mask)
     left, values, right = graded_svd(unit, mask)
     scores = with_gradient_of(keep_rows(left * values, mask), matmul(unit, right))
-    return Axes(scores, values, *_leverage(left, mask))
+    return PrincipalAxes(scores, values, *_leverage(left, mask))
 
 
-def group_blocks(x: Axes, groups: Int[np.ndarray, " n"], mask: Mask) -> list[Block]:
+def group_blocks(x: PrincipalAxes, groups: Int[np.ndarray, " n"], mask: Mask) -> list[GroupBlock]:
     """Groups of like size share a block, so that filling up at most doubles the rows."""
     basis = jax.lax.stop_gradient(divide_or_zero(x.scores, x.values))
     constant = jnp.ones_like(basis[:, :1]) / jnp.sqrt(jnp.maximum(count_rows(basis, mask), 1))
@@ -65,7 +65,7 @@ def group_blocks(x: Axes, groups: Int[np.ndarray, " n"], mask: Mask) -> list[Blo
         rows = jnp.array(np.array([[*one, *[len(groups)] * (m - len(one))] for one in alike], "i4"))
         leverage, vectors = jax.vmap(lambda own: eigh(outer(own)))(_take(span, rows))
         slack = jnp.where(1 - leverage > NOISE_ROUNDINGS * eps(basis), 1 - leverage, 0)
-        blocks.append(Block(rows, slack, vectors))
+        blocks.append(GroupBlock(rows, slack, vectors))
     return blocks
 
 
@@ -74,7 +74,7 @@ def _take(columns: Float[Array, "n l"], rows: Int[Array, "..."]) -> Float[Array,
 
 
 def _leverage(basis: Float[Array, "n k"], mask: Mask) -> tuple[Array, Array, Array]:
-    """The last three fields of `Axes`.
+    """The last three fields of `PrincipalAxes`.
 
     An outlier's leverage is so near 1 that the difference is rounding. But a projection P has
     Pᵢᵢ(1 - Pᵢᵢ) = Σ Pᵢⱼ² over the other rows j, and that sum keeps its digits.
@@ -97,7 +97,7 @@ class Fit:
     what the ridge holds back, and never as a difference, which would cancel on wide layers.
     """
 
-    def __init__(self, x: Axes, y: Float[Array, "n l"]) -> None:
+    def __init__(self, x: PrincipalAxes, y: Float[Array, "n l"]) -> None:
         self._x, self._y = jax.lax.stop_gradient((x, y))
         self._basis = divide_or_zero(self._x.scores, self._x.values)
         self._parts = self._split(self._y)
@@ -194,14 +194,14 @@ class Fit:
 class GroupFit(Fit):
     """The same where a whole group G is left out. Its residuals are (I - H)_GG⁻¹ ((I - H)y)_G."""
 
-    def __init__(self, x: Axes, y: Float[Array, "n l"], blocks: list[Block]) -> None:
+    def __init__(self, x: PrincipalAxes, y: Float[Array, "n l"], blocks: list[GroupBlock]) -> None:
         super().__init__(x, y)
         self._blocks = jax.lax.stop_gradient(blocks)
 
     def _left_out_error(self, ridge: Ridge, residual: Array, e: Array, w: Array) -> Array:
         root, (inside, outside) = jnp.sqrt(self._shrinking(ridge)[0]), self._parts
 
-        def of_group(group: Block) -> Float[Array, ""]:
+        def of_group(group: GroupBlock) -> Float[Array, ""]:
             def own(columns: Float[Array, "n l"]) -> Float[Array, "m l"]:
                 return matmul(group.vectors.T, _take(columns, group.rows))
 

@@ -1,4 +1,4 @@
-"""Quicker stand-ins for CKA, dCKA, RSA and dRSA, whose scores are off by at most `precision`.
+"""Quicker approximations for CKA, dCKA, RSA and dRSA, whose scores are off by at most `precision`.
 
 Each is a measure like any other, so the same steps prepare it and the same engine multiplies it.
 It checks every layer, and gives no score for one that it cannot hold to the bound.
@@ -39,7 +39,7 @@ T = TypeVar("T")
 
 # How `precision` is shared out. docs/method.md has the measurements behind these.
 _STANDARD_ERRORS = 5
-# From vectors of length D, a cosine's standard error is up to this over √D.
+# From vectors of length D, a cosine's standard error is at most this number / √D.
 _FOLDING_ERROR = 1.15
 _FOLDING_SHARE = 0.85
 # The Ritz residual is spread over many directions, and moves a score by about a tenth of itself.
@@ -53,12 +53,12 @@ _KURTOSIS = {"ranks": 10, "distances": 40}
 _SLOPE_TURN, _SLOPE_CORRELATION = 0.4, 0.21
 # Cancelling leaves an error of up to this many roundings of the Gram.
 _ROUNDINGS = 30
-# float16 turns a vector by up to 2⁻¹¹, which only precisions from here on have room for.
+# float16 turns a vector by up to 2⁻¹¹, so it is used only from this precision up.
 _MIN_FLOAT16_PRECISION = 4e-3
 
 
 def is_too_rough(prepared: Prepared) -> Bool[Array | np.ndarray, "*stack"]:
-    """Whether a stand-in left the score undefined only because it could not keep the bound."""
+    """Whether an approximation left the score undefined only because it could not keep the bound."""
     xp = jnp if is_traced((prepared.finite, prepared.defined)) else np
     return xp.asarray(prepared.finite) & ~xp.asarray(prepared.defined)
 
@@ -74,7 +74,7 @@ def _judged(value: Normed, has_score: Flag, keeps_bound: Flag) -> Embedded:
 
 
 def refine(value: Prepared, finer: Sequence[Measure], prepare: Callable[[Any], Prepared]) -> Any:
-    """`value`, or if that is too rough, the first that is not from the `finer` stand-ins."""
+    """`value`, or if that is too rough, the first that is not from the `finer` approximations."""
     for way in finer:
         if is_traced(rough := is_too_rough(value)):
             value = redo_if(jnp.asarray(rough), lambda _, way=way: prepare(way), value)  # type: ignore[misc]
@@ -96,8 +96,8 @@ def within_bound(
 
 
 @dataclass(frozen=True, repr=False)
-class StandIn(Measure):
-    """What the stand-ins share. Values of one class can be compared, whatever their `rank`."""
+class Approximation(Measure):
+    """What the approximations share. Values of one class can be compared, whatever their `rank`."""
 
     measure: Measure
     precision: float
@@ -180,7 +180,7 @@ class _LeadingInputs(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Folded(StandIn):
+class Folded(Approximation):
     """Linear CKA or dCKA from fingerprints. Folding is linear, so the vectors are regressed."""
 
     folder = "folded-2"
@@ -275,7 +275,7 @@ def _on_diagonal(columns: Float[Array, "n p"]) -> Float[Array, ""]:
 
 
 @dataclass(frozen=True, repr=False)
-class Truncated(StandIn):
+class Truncated(Approximation):
     """dCKA of tall layers by its exact route, on the confounder's leading directions alone."""
 
     measure: DCKA
@@ -311,7 +311,7 @@ class Truncated(StandIn):
 
 
 @dataclass(frozen=True, repr=False)
-class Sampled(StandIn):
+class Sampled(Approximation):
     """RSA or dRSA on the pairs of rows that share a tile, so that each row has as many."""
 
     measure: DistanceMeasure

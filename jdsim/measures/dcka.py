@@ -157,7 +157,7 @@ class DCKA(KernelMeasure):
     def _confounder_of(
         self, k: Form, confounder: InputGrams, mask: Mask
     ) -> tuple[Form, Float[Array, " members"]]:
-        # Free slopes could leave more positive eigenvalues than the layer has columns.
+        # Negative slopes could leave more positive eigenvalues than the layer has columns.
         as_fitted = partial(self._as_fitted, mask=mask)
         return fitted_mixture(k, confounder.grams, as_fitted, non_negative=True)
 

@@ -70,7 +70,7 @@ class MutualKNN(NeighbourMeasure):
 
     @property
     def min_rows(self) -> int:
-        # With one row fewer, all others are neighbours.
+        # With k + 1 rows, every other row is a neighbour, and the score is always 1.
         return self.k + 2
 
     def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> Neighbours:

@@ -18,7 +18,7 @@ from jdsim.core.matrices import is_stack
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
 from jdsim.core.row_labels import indexes
-from jdsim.core.stacking import Stack
+from jdsim.core.stacking import PreparedStack
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.guards import is_traced
 from jdsim.linalg.normalize import Mask
@@ -82,7 +82,9 @@ def pairwise(
     return _table(measure, _prepare(measure, operands, mask, count), count)
 
 
-def _prepare(measure: Measure, operands: list[Operand], mask: Mask, split: int = 0) -> list[Stack]:
+def _prepare(
+    measure: Measure, operands: list[Operand], mask: Mask, split: int = 0
+) -> list[PreparedStack]:
     ready = checks.on_device(measure, operands, mask)
     return stacking.prepare(
         measure, stacking.with_prepared_inputs(measure, ready, mask), mask, split
@@ -101,7 +103,7 @@ def _quickest_ways(measure: Measure, bound: float, operands: list[Operand], coun
     return tuple(filter(fits, ways))
 
 
-def _within_bound(ways: Ways, operands: list[Operand], mask: Mask) -> list[Stack]:
+def _within_bound(ways: Ways, operands: list[Operand], mask: Mask) -> list[PreparedStack]:
     """Each layer by the first way that keeps the bound, or nothing if some layer has none."""
     ready = checks.on_device(ways[0], operands, mask)
     values = {}
@@ -115,7 +117,7 @@ def _within_bound(ways: Ways, operands: list[Operand], mask: Mask) -> list[Stack
             values[index] = value
     layouts = (tuple(map(np.shape, jax.tree.leaves(values[i]))) for i in range(len(ready)))
     stack = jax.jit(steps.stacked)
-    return [Stack(own, stack([values[i] for i in own])) for own in stacking.groups(layouts)]
+    return [PreparedStack(own, stack([values[i] for i in own])) for own in stacking.groups(layouts)]
 
 
 def _operands(
@@ -143,20 +145,20 @@ def _operands(
     return [Operand(f"{name}[{key!r}]", x, *confounder) for (key, x), confounder in pairs]
 
 
-class _Layout(NamedTuple):
+class _Members(NamedTuple):
     measure: Measure
     # The number of the operand in each place of each stack. Those under `count_x` are the xs.
     members: tuple[tuple[int, ...], ...]
     count_x: int
 
 
-def _table(measure: Measure, stacks: list[Stack], count_x: int) -> Float[Array, "M N"]:
+def _table(measure: Measure, stacks: list[PreparedStack], count_x: int) -> Float[Array, "M N"]:
     members, values = zip(*stacks, strict=True)
-    return _compiled_table(_Layout(measure, members, count_x), list(values))
+    return _compiled_table(_Members(measure, members, count_x), list(values))
 
 
 @steps.step
-def _compiled_table(layout: _Layout, stacks: list[Prepared]) -> Float[Array, "M N"]:
+def _compiled_table(layout: _Members, stacks: list[Prepared]) -> Float[Array, "M N"]:
     measure, members, count = layout
     left, right = [], []
     for stack, own in zip(stacks, members, strict=True):

@@ -18,18 +18,18 @@ from jdsim.core.prepared import PreparedInputs
 from jdsim.linalg.devices import on_one_blas_thread, to_numpy
 from jdsim.linalg.routes import platform
 from jdsim.linalg.sharding import on_automatic_axes
-from jdsim.measures.approximate import Folded, Sampled, StandIn, Truncated
+from jdsim.measures.approximate import Approximation, Folded, Sampled, Truncated
 from jdsim.measures.cka import CKA
 from jdsim.measures.dcka import DCKA
 from jdsim.measures.deconfounded import Deconfounded
 from jdsim.measures.rsa import DRSA, RSA, DistanceMeasure
 
-# Stand-ins from the quickest to the finest. A layer takes the first that keeps the bound.
-Ways = tuple[StandIn, ...]
+# Approximations from the quickest to the finest. A layer takes the first that keeps the bound.
+Ways = tuple[Approximation, ...]
 
-# The counts are rough, so a stand-in must beat the exact way by this much.
+# The counts are rough, so an approximation must beat the exact way by this much.
 _MARGIN = 0.8
-# Pooled layers of image models need about this over the precision of the pixels' directions.
+# Pooled layers of image models need about this number / precision of the pixels' directions.
 _RANK_TIMES_PRECISION = 0.72
 _MIN_RANK = 32
 # Wider layers are mostly unpooled. They follow the inputs closely, and need twice as many.
@@ -38,8 +38,8 @@ _FINER = 4
 # A sample of the confounder is flat if its leading directions leave this share of its Gram.
 _FLAT_SHARE = 0.25
 _SAMPLED_ROWS, _SAMPLED_RANK = 256, 64
-# In the time that a product takes for so many operations: a pass over one number, a sort of one,
-# and an eigh over its size cubed.
+# Costs in operations of a matrix product: of reading one number, of sorting one, and of an eigh
+# of size n, divided by n³.
 _PASS, _SORT, _EIGH = 150, 5000, 12
 # The layers along one side of a block, which share the work of forming their tiles.
 _SIDE = 128
@@ -65,7 +65,7 @@ def fingerprint_ways(measure: Measure, precision: float, sizes: Sizes, **options
     return _with_ranks(finest, sizes) if isinstance(measure, DCKA) and measure.psd else (finest,)
 
 
-def _with_ranks(finest: StandIn, sizes: Sizes) -> Ways:
+def _with_ranks(finest: Approximation, sizes: Sizes) -> Ways:
     """`finest`, after the tries with fewer of the confounder's directions that are worth making."""
     rank = max(_MIN_RANK, 8 * round(_RANK_TIMES_PRECISION / finest.precision / 8))
     rank *= 1 + (sizes.p > _UNPOOLED)
@@ -78,7 +78,7 @@ def _with_ranks(finest: StandIn, sizes: Sizes) -> Ways:
 def quickest_ways(
     measure: Measure, precision: float, job: Job, inputs: Sequence, fits: Callable[[Measure], bool]
 ) -> Ways:
-    """The quickest stand-ins that fit in memory, or none if the exact way is quicker.
+    """The quickest approximations that fit in memory, or none if the exact way is quicker.
 
     `inputs` has the confounders, with None for those that cannot be looked at yet.
     """
@@ -117,7 +117,7 @@ def is_within_max_bytes(measure: Measure, sizes: Sizes) -> bool:
     return cost.can_count_pairs(sizes.n) and cost.square * sizes.itemsize <= measure.max_bytes
 
 
-def takes(way: StandIn, inputs: Any) -> bool:
+def takes(way: Approximation, inputs: Any) -> bool:
     """A confounder that the user prepared serves only the ways that prepare exactly."""
     return not isinstance(inputs, PreparedInputs) or inputs.kind == way.traits.inputs_kind
 
@@ -166,8 +166,8 @@ def dense_operations(measure: Measure, n: int) -> float:
 
 def _operations(measure: Measure, n: int, p: int, p0: int) -> tuple[float, float]:
     """To prepare one confounder, and one layer. docs/performance.md has the main terms."""
-    if isinstance(measure, StandIn):
-        return _of_stand_in(measure, n, p, p0)
+    if isinstance(measure, Approximation):
+        return _of_approximation(measure, n, p, p0)
     if isinstance(measure, DistanceMeasure):
         sorts = measure.correlation != "pearson"
         return n * n * (p0 + 4 * _PASS) * bool(p0), n * n * (p + 8 * _PASS + sorts * _SORT / 2)
@@ -181,7 +181,7 @@ def _operations(measure: Measure, n: int, p: int, p0: int) -> tuple[float, float
     return 3 * n * p0 * size + _EIGH * size**3, for_layer
 
 
-def _of_stand_in(way: StandIn, n: int, p: int, p0: int) -> tuple[float, float]:
+def _of_approximation(way: Approximation, n: int, p: int, p0: int) -> tuple[float, float]:
     rank, length = min(way.rank or 0, p0), way.length(n)
     for_leading = n * p0 * (8 * rank + 4 * _PASS)
     if isinstance(way, Truncated):

@@ -18,7 +18,14 @@ from jdsim.core.measure import Measure
 from jdsim.core.protocol import Traits
 from jdsim.core.row_labels import RowLabels
 from jdsim.linalg.normalize import Flag, Mask
-from jdsim.linalg.ridge import Axes, Block, Fit, GroupFit, group_blocks, principal_axes
+from jdsim.linalg.ridge import (
+    Fit,
+    GroupBlock,
+    GroupFit,
+    PrincipalAxes,
+    group_blocks,
+    principal_axes,
+)
 
 # Far below any resolved variance, so it gives the limit: least squares of the least norm.
 _NO_RIDGE = 1e-20
@@ -27,7 +34,7 @@ _NO_RIDGE = 1e-20
 _MASSIVE, _MASSIVE_IN_GROUP, _MASSIVE_AT_FIXED_RIDGE = 5e4, 1000, 100
 # Repeats are sought for this many rows, among their nearest neighbours, in this many columns.
 _PROBES, _NEIGHBOURS, _COLUMNS = 128, 32, 2048
-# With fewer features than this, or than this share of the rows, a fit cannot learn rows by heart.
+# With fewer features than this, or than this share of the rows, a fit cannot memorise rows.
 _MIN_WIDTH, _MIN_SHARE = 8, 0.01
 # By chance, about a tenth of the rows seem to have a repeat.
 _MAX_REPEATED = 0.3
@@ -40,22 +47,22 @@ _ADVICE = (
 
 
 class _Grouped(NamedTuple):
-    axes: Axes
-    blocks: list[Block]
+    axes: PrincipalAxes
+    blocks: list[GroupBlock]
 
 
 class _ManyAxes(FiniteEmbeddings):
-    def is_defined(self, value: Axes | _Grouped) -> Flag:
+    def is_defined(self, value: PrincipalAxes | _Grouped) -> Flag:
         return (value.axes if isinstance(value, _Grouped) else value).values[0] > 0
 
-    def reordering(self, value: Axes | _Grouped, n: int) -> Reorder | None:
+    def reordering(self, value: PrincipalAxes | _Grouped, n: int) -> Reorder | None:
         if isinstance(value, _Grouped):
             return None
 
-        def reordered(order: Indices) -> Axes:
+        def reordered(order: Indices) -> PrincipalAxes:
             outliers = jnp.argsort(order)[value.outliers].astype(value.outliers.dtype)
             rows = value.scores[order], value.values, value.slack[order]
-            return Axes(*rows, outliers, value.from_others[:, order])
+            return PrincipalAxes(*rows, outliers, value.from_others[:, order])
 
         return reordered
 
@@ -125,7 +132,7 @@ class Predictivity(Measure):
             groups.given = self.groups
             object.__setattr__(self, "groups", groups)
 
-    def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> Axes | _Grouped:
+    def embed(self, x: Float[Array, "n p"], mask: Mask = None) -> PrincipalAxes | _Grouped:
         axes = principal_axes(x, mask)
         if not self.groups:
             return axes

@@ -48,7 +48,7 @@ class _Pairs(NamedTuple):
     usable: Flag
 
 
-class _Inputs(NamedTuple):
+class _InputDistances(NamedTuple):
     distances: Dense | Confounders
     present: Present
 
@@ -70,7 +70,7 @@ def _same(a: Present, b: Present) -> Flag:
 
 
 def _some_of(values: Triangle) -> Float[Array, " sample"]:
-    # A stride of about the golden ratio follows no period of the rows.
+    # A stride of the golden ratio cannot coincide with a period in the rows.
     places = np.unique((np.arange(_SPREAD_SAMPLE) * 0.618034 % 1 * values.size).astype(int))
     return values[np.unravel_index(places, values.shape)]
 
@@ -190,7 +190,7 @@ class DistanceMeasure(Measure):
 
     def mean_of(self, stack: Normed, pool: Float[Array, " m"]) -> Normed:
         """The embedding of the mean distances of those in a stack that `pool` marks."""
-        # Ranks have one scale as they are, and their mean is ranked anew.
+        # Ranks all have the same scale, so they need no weights. Their mean is ranked again.
         weights = pool if self._ranks_last else pool * stack.weight
         mean = jnp.sum(weights[:, None, None] * densify(stack.form), axis=0)
         present = None if stack.present is None else stack.present[0]
@@ -248,14 +248,14 @@ class DRSA(DistanceMeasure):
         super().__post_init__()
         check_flags(intercept=self.intercept)
 
-    def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[_Inputs, Flag]:
+    def embed_inputs(self, inputs: Any, mask: Mask) -> tuple[_InputDistances, Flag]:
         first, *_ = each = list(map(self._regressed, members_of(inputs)))
         members = [Dense(pairs.values) for pairs in each]
         together = Confounders(*members) if isinstance(inputs, Confounders) else members[0]
         usable = jnp.array([one.usable & _same(one.present, first.present) for one in each]).all()
-        return _Inputs(together, first.present), usable
+        return _InputDistances(together, first.present), usable
 
-    def embed(self, x: Rows, confounder: _Inputs) -> Normed:  # type: ignore[override]
+    def embed(self, x: Rows, confounder: _InputDistances) -> Normed:  # type: ignore[override]
         pairs, rest, _ = self._fit(self._regressed(x), confounder)
         return self._standardize(rest, pairs)
 
@@ -273,7 +273,7 @@ class DRSA(DistanceMeasure):
         return layer
 
     def slope_effects(
-        self, x: Rows, confounder: _Inputs, value: Normed
+        self, x: Rows, confounder: _InputDistances, value: Normed
     ) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """What it does to the ranks `value` that the slope was fitted on a sample of the pairs.
 
@@ -284,12 +284,12 @@ class DRSA(DistanceMeasure):
         z = subtract_mean(densify(k0))
         unit = z * equations.normed(Dense(z), dot(z, z), True).weight
         shift = jnp.sqrt(dot(rest * unit, rest * unit) / rest.size)
-        # Ranks feel that shift against the typical residual, however large a few others are.
+        # Its effect on ranks depends on the typical residual, and not on a few large ones.
         low, high = jnp.quantile(_some_of(rest), np.array([0.16, 0.84], rest.dtype))
         turn = divide_or_zero(2 * shift, high - low)
         return turn, abs(dot(densify(value.form), unit)) * value.weight
 
-    def fit_regression(self, x: Rows, confounder: _Inputs) -> Regression:
+    def fit_regression(self, x: Rows, confounder: _InputDistances) -> Regression:
         pairs, rest, (k0, weights) = self._fit(self._regressed(x), confounder)
         centered = subtract_mean(rest)
         return Regression(
@@ -306,7 +306,7 @@ class DRSA(DistanceMeasure):
         )
 
     def _fit(
-        self, pairs: _Pairs, confounder: _Inputs
+        self, pairs: _Pairs, confounder: _InputDistances
     ) -> tuple[_Pairs, Triangle, tuple[Form, Array]]:
         """The distances, their residual, and what they were regressed on."""
         values, present, usable = pairs

@@ -46,7 +46,7 @@ def _norm(width: int, epsilon: float, rngs: nnx.Rngs) -> nnx.LayerNorm:
     return nnx.LayerNorm(width, epsilon=epsilon, use_fast_variance=False, rngs=rngs)
 
 
-class Embeddings(nnx.Module):
+class TokenEmbeddings(nnx.Module):
     def __init__(
         self, sizes: tuple[int, int, int], width: int, epsilon: float, first: int, rngs: nnx.Rngs
     ) -> None:
@@ -118,7 +118,7 @@ class Encoder(nnx.Module):
     ) -> None:
         self.depth, self.width = depth, width
         sizes = vocabulary, positions, segments
-        self.embeddings = Embeddings(sizes, width, epsilon, first_position, rngs)
+        self.embeddings = TokenEmbeddings(sizes, width, epsilon, first_position, rngs)
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
         for i in range(1, depth + 1):
             setattr(self, f"layer{i}", Layer(width, heads, mlp_width, epsilon, dropout, rngs))

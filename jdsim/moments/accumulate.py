@@ -28,7 +28,7 @@ from jdsim.core.entries import Request, gather
 from jdsim.core.grid import Match
 from jdsim.core.measure import Measure
 from jdsim.core.row_labels import RowLabels
-from jdsim.core.sources import stand_in
+from jdsim.core.sources import placeholder
 from jdsim.linalg.normalize import Mask
 from jdsim.linalg.sharding import compiled
 from jdsim.measures.dcka import DCKA
@@ -154,7 +154,7 @@ def _read(
                 value = source.read()
                 labels.check(value, source.name)
                 if isinstance(value, jax.ShapeDtypeStruct):
-                    value = stand_in(value.shape, value.dtype)
+                    value = placeholder(value.shape, value.dtype)
                 if value is None and source is entry.inputs:
                     checks.confounder(measure, value, source.name)
                 arrays[source.name] = _as_batch(value, source.name)

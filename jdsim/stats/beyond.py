@@ -100,7 +100,7 @@ class _Beyond(Measure):
     def embed(self, x: Rows, confounder: Any) -> Any:  # type: ignore[override]
         k, members, removed = self._matrices(x, confounder)
         if not _is_linear(self.measure):
-            # Both layers would share the curve by which their entries follow the confounder's.
+            # Entries depend nonlinearly on the confounder's, in both layers, so fit powers too.
             entries = [rescale(subtract_mean(densify(member))) for member in members]
             members += [Dense(one**power) for one in entries for power in (2, 3)]
         return self._residual(k, members + removed)

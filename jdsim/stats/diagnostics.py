@@ -37,7 +37,7 @@ _DEGREES = 3
 _PLOTTED_ENTRIES = 4096
 # How many n×n arrays the fits hold at their peak.
 _DENSE_ARRAYS = 10
-# Of a narrow layer's Gram, only as many rows are built as hold this many entries.
+# At most this many entries of a narrow layer's Gram are built.
 _BUILT_ENTRIES = 2**22
 _MIN_BUILT_ROWS = 64
 

@@ -57,7 +57,7 @@ def null_for(scores: xarray.DataArray, null: xarray.DataArray) -> xarray.DataArr
     null = require_dims(null, "null")
     is_table = "layer" not in null.dims and {"x", "y"} <= set(null.dims)
     if is_table and "layer" in scores.dims and {"x", "y"} <= set(scores.coords):
-        # These scores are chosen cells of a table, and still say which.
+        # These scores were selected from a table, and their coordinates name the cells.
         for side in "xy":
             null = select(null, "null", side, scores[side].values.tolist())
         cells = xarray.DataArray(np.arange(scores.sizes["layer"]), dims="layer")

@@ -10,7 +10,7 @@ import numpy as np
 
 from jdsim.sweeps.plan import Plan
 from jdsim.sweeps.run import Run
-from jdsim.sweeps.store.table import Block, Table
+from jdsim.sweeps.store.table import Block, ScoreTable
 
 
 class Stack(NamedTuple):
@@ -32,7 +32,12 @@ Score = Callable[[list, list | None, np.ndarray], Any]
 
 
 def fill(
-    run: Run, plan: Plan, table: Table, stacks: list[Stack], score: Score, folder: str = "scores"
+    run: Run,
+    plan: Plan,
+    table: ScoreTable,
+    stacks: list[Stack],
+    score: Score,
+    folder: str = "scores",
 ) -> None:
     """The devices work on one block while the next is read, and the last is saved in `folder`."""
     left, right = (

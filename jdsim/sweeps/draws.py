@@ -32,7 +32,7 @@ from jdsim.sweeps.reading import Inspector, read_once
 from jdsim.sweeps.run import Run
 from jdsim.sweeps.store.keys import confounder_checksum, key_for
 from jdsim.sweeps.store.records import Store
-from jdsim.sweeps.store.table import Table
+from jdsim.sweeps.store.table import ScoreTable
 
 if TYPE_CHECKING:
     import xarray
@@ -118,13 +118,13 @@ class Drawn:
         draws: Draws | None,
         measure: Measure | None,
         as_matrices: bool,
-    ) -> tuple[redrawing.Block, list[Any], list[Any], Draws | None]:
+    ) -> tuple[redrawing.Layout, list[Any], list[Any], Draws | None]:
         """The arguments of `redrawing.tables`, but for the numbers of the draws."""
         layers = dict(xs + ys)
         inputs = [self._entries[index].inputs for index in layers]
         distinct = {source.origin: source for source in inputs}
         needed = sum(self.plan.needed_bytes(self._rows(draws), *self.sizes[i][1:]) for i in layers)
-        block = redrawing.Block(
+        block = redrawing.Layout(
             measure or self.measure,
             tuple(list(layers).index(index) for index, _ in xs),
             tuple(list(layers).index(index) for index, _ in ys),
@@ -194,7 +194,7 @@ class DrawnTable(Drawn):
 
         symmetric = (measure or self.measure).symmetric and not isinstance(draws, Shuffles)
         x, y = ([keys[index] for index in side] for side in (self._xs, self._ys))
-        table = Table(x, y, wanted, symmetric=symmetric, draws=count)
+        table = ScoreTable(x, y, wanted, symmetric=symmetric, draws=count)
         for record in records:
             table.absorb(record)
         scored = {key for record in records for key in record["x"] + record["y"]}
@@ -246,7 +246,7 @@ class DrawnTable(Drawn):
         prepared = n if as_matrices or self.plan.cost(n, p, p0).is_dense else p
         return n * (loaded // 2 + prepared) * itemsize
 
-    def _on_devices(self, block: redrawing.Block, *data: Any) -> Float[np.ndarray, "draws xs ys"]:
+    def _on_devices(self, block: redrawing.Layout, *data: Any) -> Float[np.ndarray, "draws xs ys"]:
         hosts, numbers = self.run.hosts, _numbers(draws := data[-1])
         # Each step of the bar prepares anew, which costs too much where shuffles only reorder.
         count = _PROGRESS_STEPS if self.run.progress and draws and not self._reorders(draws) else 1

@@ -22,7 +22,7 @@ from jdsim.sweeps.reading import read_once
 from jdsim.sweeps.run import Run
 from jdsim.sweeps.store.place import Place
 from jdsim.sweeps.store.records import Store
-from jdsim.sweeps.store.table import Table, without_side
+from jdsim.sweeps.store.table import ScoreTable, without_side
 
 if TYPE_CHECKING:
     import xarray
@@ -87,7 +87,7 @@ class Phases:
         entries, xs, ys, grid, _ = run.request
         keys, sizes, confounders = self._survey()
         x, y = ([keys[i] for i in side] for side in (xs, ys))
-        table = Table(x, y, grid.wanted(), symmetric=plan.measure.symmetric)
+        table = ScoreTable(x, y, grid.wanted(), symmetric=plan.measure.symmetric)
         attrs = attributes(plan.measure, sizes[0].n, plan.precision)
         dtype = np.result_type(*(s.dtype for s in sizes)).name
         labels = grid, table.x, table.y, attrs, dtype, confounders, plan.precision
@@ -121,7 +121,7 @@ class Phases:
         check_same_rows({entry.data.name: (own.n,) for entry, own in pairs})
         return list(keys), list(sizes), sorted(set(confounders))
 
-    def _complete(self, keys: list[str], sizes: list[Sizes], table: Table) -> list[Stack]:
+    def _complete(self, keys: list[str], sizes: list[Sizes], table: ScoreTable) -> list[Stack]:
         """Prepare the rest of what the missing cells need. Returns what all hosts then hold."""
         needed, layers, hosts = set.union(*table.unfinished()), self._layers, self._run.hosts
         first = {key: index for index, key in reversed(list(enumerate(keys))) if key in needed}

@@ -16,8 +16,8 @@ from jdsim.core.costs import Sizes
 from jdsim.core.data_checks import library
 from jdsim.core.entries import Entry
 from jdsim.core.prepared import Prepared, PreparedInputs
-from jdsim.core.sources import Source, stand_in
-from jdsim.measures.approximate import StandIn, is_too_rough, refine, with_threads_for
+from jdsim.core.sources import Source, placeholder
+from jdsim.measures.approximate import Approximation, is_too_rough, refine, with_threads_for
 from jdsim.sweeps.cache import Cache, PreparedLayers
 from jdsim.sweeps.hosts import Hosts
 from jdsim.sweeps.placement import Placement, Spread
@@ -27,7 +27,7 @@ from jdsim.sweeps.store.keys import confounder_checksum, key_for
 
 
 class TooRough(Exception):
-    """No stand-in can hold the entry of this name to the precision, so the sweep must be exact."""
+    """No approximation can hold the entry of this name to the precision, so the sweep must be exact."""
 
 
 class _Job(NamedTuple):
@@ -59,7 +59,7 @@ class Preparer:
         self._waiting: dict[tuple, dict[_Job, Item]] = defaultdict(dict)
         self._running: dict[_Job, tuple[Prepared, Any]] = {}
         # The latest confounder of each finer way, and the place among the ways of the finest used.
-        self._finer_inputs: dict[StandIn, tuple[Hashable, PreparedInputs | None]] = {}
+        self._finer_inputs: dict[Approximation, tuple[Hashable, PreparedInputs | None]] = {}
         self.finest = 0
 
     def visit(
@@ -143,7 +143,7 @@ class Preparer:
         origin = source.origin
         inputs = checks.confounder(self._plan.measure, self._inputs[origin], source.name)
         if not isinstance(inputs, PreparedInputs | None):
-            self._inputs[origin] = map_members(lambda z: stand_in(z.shape, z.dtype), inputs)
+            self._inputs[origin] = map_members(lambda z: placeholder(z.shape, z.dtype), inputs)
             inputs = self._load(inputs, source)
             if not self._uses_left[origin]:
                 return inputs
@@ -167,7 +167,7 @@ class Preparer:
         values = with_threads_for(self._plan.way, prepare)
         self._collect()
         for (job, (x, _)), value in zip(jobs.items(), values, strict=True):
-            # A stand-in may have to prepare the layer again.
+            # An approximation may have to prepare the layer again.
             self._running[job] = value, x if self._plan.ways else None
 
     def _collect(self) -> None:
@@ -180,7 +180,7 @@ class Preparer:
                     raise TooRough(job.entry.data.name)
             self._layers.put(job.key, value, job.sizes, job.group)
 
-    def _prepare_finer(self, job: _Job, x: Checked, way: StandIn) -> Prepared:
+    def _prepare_finer(self, job: _Job, x: Checked, way: Approximation) -> Prepared:
         """One layer again, on one device, with more of its confounder's directions."""
         plan, source = replace(self._plan, ways=(way,)), job.entry.inputs
         if not plan.fits(job.sizes):

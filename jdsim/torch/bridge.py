@@ -20,7 +20,7 @@ from jdsim.core.conversion import for_device
 from jdsim.linalg.devices import cuda_device, on_one_blas_thread, own_device, share_the_card, using
 
 
-class _Program(NamedTuple):
+class _LossProgram(NamedTuple):
     """All that one compilation is fixed to, beside the shapes of its arrays."""
 
     function: Callable
@@ -49,7 +49,7 @@ def call(function: Callable, options: Mapping[str, Any], **arguments: Data) -> A
     arrays = [_placed(leaf, name, device) for name, leaf in distinct.values()]
     varied = [i for i, array in enumerate(arrays) if getattr(array, "requires_grad", False)]
     values, option_structure = jax.tree.flatten(_ordered(options))
-    program = _Program(
+    program = _LossProgram(
         function,
         option_structure,
         tuple(values),
@@ -79,7 +79,7 @@ def _placed(value: Data, name: str, device: torch.device) -> Data:
 
 
 def _run(
-    program: _Program, arrays: Sequence[Data], weights: Sequence[Tensor] | None = None
+    program: _LossProgram, arrays: Sequence[Data], weights: Sequence[Tensor] | None = None
 ) -> tuple[Any, list[Tensor]]:
     is_double = any(isinstance(a, Tensor) and a.dtype == torch.float64 for a in arrays)
     with jax.enable_x64() if is_double else contextlib.nullcontext():
@@ -96,7 +96,9 @@ def _contiguous(value: Data) -> Data:
 
 
 @partial(jax.jit, static_argnums=0)
-def _value_and_gradient(program: _Program, arrays: list, weights: list | None) -> tuple[Any, list]:
+def _value_and_gradient(
+    program: _LossProgram, arrays: list, weights: list | None
+) -> tuple[Any, list]:
     """The results, and the gradient of their weighted sum. Without `weights`, of the first."""
 
     def results(varied: list) -> Any:
@@ -115,7 +117,9 @@ class _Followed(torch.autograd.Function):
     """Joins results that JAX has computed to the tensors that they came from."""
 
     @staticmethod
-    def forward(ctx: Any, program: _Program, computed: tuple, *arrays: Data) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, program: _LossProgram, computed: tuple, *arrays: Data
+    ) -> tuple[Tensor, ...]:
         results, ctx.gradients = computed
         ctx.program, ctx.dtypes = program, [result.dtype for result in results]
         ctx.others = [None if isinstance(a, Tensor) else a for a in arrays]

@@ -19,7 +19,7 @@ from jdsim.measures.dcka import DCKA
 from jdsim.sweeps.store.keys import effective, has_debiased_slope, program_of
 from jdsim.sweeps.store.place import Where
 from jdsim.sweeps.store.records import Store
-from jdsim.sweeps.store.table import Record, Table
+from jdsim.sweeps.store.table import Record, ScoreTable
 
 if TYPE_CHECKING:
     import xarray
@@ -193,7 +193,7 @@ def _latest_cells(
     """The table of scores, the sweep that each is from, and whether any is of replaced data."""
     grid, x, y = _join(sweeps)
     x_keys, y_keys = ([key for sweep in sweeps for _, key in sweep[side]] for side in "xy")
-    table = Table(x_keys, y_keys)
+    table = ScoreTable(x_keys, y_keys)
     for record in records:
         table.absorb(record)
     *_, is_latest, scores = table.between(list(x.values()), list(y.values()))

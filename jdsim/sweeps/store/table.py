@@ -24,7 +24,7 @@ class Block(NamedTuple):
     scores: Float[np.ndarray, "*draws x y"]
 
 
-class Table:
+class ScoreTable:
     """A score fills its cell, and also its mirror image where both keys are on both sides.
 
     If scores are not `symmetric`, the keys of `y` are marked, so that no key is on both sides.
