@@ -4,6 +4,9 @@ import functools
 import hashlib
 import json
 import shutil
+import weakref
+from collections import Counter
+from collections.abc import Mapping
 
 import jax.extend
 import numpy as np
@@ -113,3 +116,35 @@ def negated_copy(store, folder):
 def mesh_of(count):
     """The first devices as a sweep lays them out, for tests that lower its programs."""
     return jax.sharding.Mesh(np.array(jax.devices()[:count]), ("devices",))
+
+
+class OnDemand(Mapping):
+    """Makes each value when it is asked for, as a model would."""
+
+    def __init__(self, values):
+        self._values, self.reads, self.most_alive, self._made = values, Counter(), 0, []
+
+    def __getitem__(self, key):
+        self.reads[key] += 1
+        self.most_alive = max(self.most_alive, sum(made() is not None for made in self._made))
+        value = self._values[key].copy()
+        if isinstance(value, np.ndarray):
+            self._made.append(weakref.ref(value))
+        return value
+
+    def __iter__(self):
+        return iter(self._values)
+
+    def __len__(self):
+        return len(self._values)
+
+
+def replaced(array, index, value):
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+def largest_array(function, *shapes):
+    jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, np.float32) for s in shapes))
+    return max(v.aval.size for equation in equations(jaxpr.jaxpr) for v in equation.outvars)

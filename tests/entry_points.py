@@ -12,11 +12,10 @@ processes.set_up_devices()
 
 import numpy as np
 import pytest
-from cases import assert_close, cosines, gaussian, networks, triple
+from cases import OnDemand, assert_close, cosines, gaussian, networks, triple
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_sweep import OnDemand
 
 import jdsim
 from jdsim import CCA, CKA, DCKA, RSA, Confounders, Deconfounded, moments, stats

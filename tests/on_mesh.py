@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from cases import (
     ROUTES,
+    OnDemand,
     assert_close,
     cosines,
     expected,
@@ -26,11 +27,10 @@ from cases import (
     tolerance,
     triple,
 )
+from core.test_own_measure import Coverage, coverage
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_protocol import Coverage, coverage
-from test_sweep import OnDemand
 
 from jdsim import (
     CKA,
