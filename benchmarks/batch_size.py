@@ -1,4 +1,4 @@
-"""How a score depends on the number of rows. Prints a table of docs/calibration.md."""
+"""How a score depends on the number of rows. Prints a table of calibration.md."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Which measure tells the blocks that a language model can skip? See docs/calibration.md.
+"""Which measure tells the blocks that a language model can skip? See calibration.md.
 
 python benchmarks/block_skipping.py sentences.txt
 

@@ -1,4 +1,4 @@
-"""How often intervals cover and tests reject. Prints tables of docs/calibration.md."""
+"""How often intervals cover and tests reject. Prints tables of calibration.md."""
 
 import argparse
 

@@ -1,6 +1,6 @@
 """What untrained and trained pairs of published models score, against each confounder.
 
-Prints the tables of "Chance" in docs/calibration.md. It needs timm and transformers.
+Prints the tables of "Chance" in calibration.md. It needs timm and transformers.
 """
 
 import argparse

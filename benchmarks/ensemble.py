@@ -1,7 +1,7 @@
 """Whether a penalty on their similarity makes an ensemble's members differ, and whether that helps.
 
 Eight MLPs learn CIFAR-10 side by side, from images shrunk to 8×8. The penalty is the mean score
-between two members. Prints the figures of docs/reproduction.md.
+between two members. Prints the figures of notebooks/README.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""How often tests reject where the answer is known. Prints tables of docs/calibration.md."""
+"""How often tests reject where the answer is known. Prints tables of calibration.md."""
 
 import argparse
 

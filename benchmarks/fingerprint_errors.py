@@ -1,6 +1,6 @@
 """How far fingerprints are from exact scores, over seeds: `fingerprint_errors.py [IMAGES]`.
 
-Real layers meet each other and hard ones, on a prime number of rows. See docs/calibration.md.
+Real layers meet each other and hard ones, on a prime number of rows. See calibration.md.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Time jdsim beside its peers, and print a Markdown report. See docs/performance.md."""
+"""Time jdsim beside its peers, and print a Markdown report. See README.md."""
 
 import argparse
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""How far fewer rows and smaller inputs move dCKA. Prints tables of docs/calibration.md."""
+"""How far fewer rows and smaller inputs move dCKA. Prints tables of calibration.md."""
 
 import argparse
 

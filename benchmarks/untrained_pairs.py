@@ -1,4 +1,4 @@
-"""How often `jdsim.compare` finds two networks above chance. See docs/calibration.md.
+"""How often `jdsim.compare` finds two networks above chance. See calibration.md.
 
 python benchmarks/untrained_pairs.py [SEEDS]
 

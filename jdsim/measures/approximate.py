@@ -58,7 +58,7 @@ _MIN_FLOAT16_PRECISION = 4e-3
 
 
 def is_too_rough(prepared: Prepared) -> Bool[Array | np.ndarray, "*stack"]:
-    """Whether an approximation left the score undefined only because it could not keep the bound."""
+    """Whether the score is undefined only because an approximation could not keep its bound."""
     xp = jnp if is_traced((prepared.finite, prepared.defined)) else np
     return xp.asarray(prepared.finite) & ~xp.asarray(prepared.defined)
 

@@ -165,7 +165,7 @@ def dense_operations(measure: Measure, n: int) -> float:
 
 
 def _operations(measure: Measure, n: int, p: int, p0: int) -> tuple[float, float]:
-    """To prepare one confounder, and one layer. docs/performance.md has the main terms."""
+    """To prepare one confounder, and one layer. benchmarks/README.md has the main terms."""
     if isinstance(measure, Approximation):
         return _of_approximation(measure, n, p, p0)
     if isinstance(measure, DistanceMeasure):

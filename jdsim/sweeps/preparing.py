@@ -27,7 +27,7 @@ from jdsim.sweeps.store.keys import confounder_checksum, key_for
 
 
 class TooRough(Exception):
-    """No approximation can hold the entry of this name to the precision, so the sweep must be exact."""
+    """No approximation keeps the precision on the entry of this name, so all must be exact."""
 
 
 class _Job(NamedTuple):

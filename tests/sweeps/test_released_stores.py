@@ -1,4 +1,4 @@
-"""Stores and layer folders that earlier releases wrote. The archives in stores/ must never change."""
+"""Stores and layer folders that earlier releases wrote. Their archives must never change."""
 
 import atexit
 import hashlib
