@@ -52,7 +52,8 @@ class Examples:
     def _white(self) -> int:
         # The scale must not depend on which images were chosen.
         is_deep = any(map(media.is_deep, self.items))
-        return media.white_level(map(_as_item, self.everything()) if is_deep else self.items)
+        images: Any = map(_as_item, self.everything()) if is_deep else self.items
+        return media.white_level(images)
 
     def seconds(self) -> list[float]:
         return list(map(media.seconds_of, self.items))

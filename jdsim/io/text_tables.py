@@ -90,7 +90,8 @@ def read_table(
     cells = cells.loc[:, (cells != "").any()]
     cells = cells.iloc[1:].set_axis(list(cells.iloc[0]), axis=1) if header else cells
     if cells.empty:
-        raise Unsupported("it has a header and no rows.")
+        arrays = " Layers may also be arrays, as in .npy or .safetensors." * of_numbers
+        raise Unsupported(f"it has a header and no rows.{arrays}")
     inside = (line for line in rows if cells.index[0] < line < cells.index[-1])
     empty = {line: rows[line] for line in inside if line not in filled and line not in comments}
     return TextTable(cells, header, empty)

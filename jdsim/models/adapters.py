@@ -46,6 +46,7 @@ def merged(model: Any, adapter: Location) -> Any:
         - saved
     ):
         raise ValueError(f"the adapter {adapter} lacks {min(lacking)}. Is it for another model?")
-    if further := peft.set_peft_model_state_dict(wrapped, saved).unexpected_keys:
+    report: Any = peft.set_peft_model_state_dict(wrapped, saved)
+    if further := report.unexpected_keys:
         raise ValueError(f"the adapter {adapter} holds {min(further)}, which the model lacks.")
     return wrapped.merge_and_unload()

@@ -17,7 +17,7 @@ from jdsim.core.confounders import identity
 from jdsim.core.entries import for_each
 from jdsim.core.measure import Measure
 from jdsim.core.prepared import Prepared
-from jdsim.core.stacking import Stack
+from jdsim.core.stacking import PreparedStack
 from jdsim.linalg.devices import on_own_device
 from jdsim.linalg.sharding import AxisName
 from jdsim.training.loss import (
@@ -130,7 +130,7 @@ def _distinct_operands(
     return operands, list(map(list(distinct).index, keys))
 
 
-def _places(stacks: list[Stack], operands: list[int]) -> Places:
+def _places(stacks: list[PreparedStack], operands: list[int]) -> Places:
     found = {m: (s, i) for s, stack in enumerate(stacks) for i, m in enumerate(stack.members)}
     return tuple(found[operand] for operand in operands)
 

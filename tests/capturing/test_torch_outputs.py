@@ -267,16 +267,16 @@ def test_padding_on_the_left_needs_positions_where_they_are_absolute():
         from_config("gpt2", **SMALL, vocab_size=50, bos_token_id=0, eos_token_id=0),
         MASK.flip(1),
     )
-    options = {"attention_mask": mask, "layers": "ln_f", "pool": "mean"}
+    given, positions = {"attention_mask": mask}, {"position_ids": (mask.cumsum(1) - 1).clamp(min=0)}
     with pytest.raises(ValueError, match=r"padding on the left.*position_ids="):
-        capture(model, IDS, **options)
+        capture(model, IDS, layers="ln_f", pool="mean", model_kwargs=given)
     alone = [
         hooked(model, "ln_f", ids[real > 0][None])[0].mean(0)
         for ids, real in zip(IDS, mask, strict=True)
     ]
-    found = capture(model, IDS, position_ids=(mask.cumsum(1) - 1).clamp(min=0), **options)
+    found = capture(model, IDS, layers="ln_f", pool="mean", model_kwargs=given | positions)
     assert_close(found["ln_f"], alone, 1e-5)
-    capture(from_config("llama", **TEXT), IDS, **options | {"layers": "norm"})
+    assert capture(from_config("llama", **TEXT), IDS, layers="norm", model_kwargs=given)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -290,8 +290,8 @@ def test_models_whose_layers_cannot_be_read():
 
 def test_a_list_of_images_for_a_detector():
     detection = pytest.importorskip("torchvision.models.detection")
-    backbone = nn.Sequential(nn.Conv2d(3, 8, 8, 8))
-    backbone.out_channels = 8
+    backbone = nn.Sequential(nn.Conv2d(3, 32, 8, 8))
+    backbone.out_channels = 32
     anchors = detection.anchor_utils.AnchorGenerator(((8,),), ((1.0,),))
     model = detection.FCOS(backbone, 2, 32, 32, anchor_generator=anchors).eval()
     images = list(torch.rand(5, 3, 32, 32))

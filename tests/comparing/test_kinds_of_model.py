@@ -297,14 +297,17 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
 
 
 def test_siglip_reads_texts_of_the_length_that_it_was_trained_on(tmp_path):
-    sizes = TEXT | {"max_position_embeddings": 16, "bos_token_id": 0, "eos_token_id": 0}
+    sizes = TEXT | {"max_position_embeddings": 32, "bos_token_id": 0, "eos_token_id": 0}
     config = hf.SiglipConfig(text_config=sizes, vision_config=VISION)
     model = saved(tmp_path, hf.SiglipModel(config)).text_model
     tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path, pad_token="w1")
     tokenizer.save_pretrained(tmp_path)
-    padded = tokenizer(LINES, padding="max_length", max_length=16, return_tensors="pt")
-    tokens = output_of(model, "encoder.layers.1", padded["input_ids"])
-    wanted = [one[: len(ids)].mean(0) for one, ids in zip(tokens, IDS, strict=True)]
+    made = tokenizer(LINES, padding="max_length", max_length=32, return_tensors="pt")
+    tokens, lengths = (
+        output_of(model, "encoder.layers.1", made["input_ids"]),
+        map(len, tokenizer(LINES)["input_ids"]),
+    )
+    wanted = [one[:length].mean(0) for one, length in zip(tokens, lengths, strict=True)]
     assert_close(run(tmp_path, LINES)["encoder.layers.1"], wanted, 1e-5)
 
 

@@ -177,7 +177,6 @@ RDMS, GRAMS = RSA(distance="precomputed"), CKA(kernel="precomputed")
 WRONG_KINDS = {
     "RDM": (RSA(), RDM, "read as features.*distance='precomputed'", RDM[..., None]),
     "Gram": (CKA(), X @ X.T, "kernel='precomputed'", gaussian(60, 60)),
-    "condensed": (RSA(), pdist(X[:12]), "condensed distances of 12", gaussian(66, 1)),
     "similarities": (RDMS, np.corrcoef(X), "holds similarities", RDM + np.diag([np.inf] * 60)),
     "lower half": (RDMS, np.tril(RDM), "not symmetric", np.triu(RDM)),
     "distances": (GRAMS, RDM, "holds distances", -0.5 * RDM**2),
@@ -237,7 +236,7 @@ def test_the_probabilities_of_a_rare_class():
 @pytest.mark.slow
 def test_tight_classes_are_no_repeats():
     x, y = (np.repeat(gaussian(4, 20, seed=seed), 40, 0) for seed in (0, 1))
-    tight = x + 1e-3 * gaussian(160, 20)
+    tight, y = x + 1e-3 * gaussian(160, 20), y + gaussian(160, 20, seed=2)
     assert_close(Predictivity(ridge=0.01)(tight, y), held_out(tight, y, 0.01), 1e-5)
     with pytest.raises(ValueError, match="nearly repeat"):
         Predictivity(ridge=0.01)(x, y)
@@ -265,6 +264,9 @@ def test_the_wrong_kind_as_a_confounder_or_in_a_stream():
 
 def test_one_feature_on_as_many_rows_as_an_rdm_has_pairs():
     times = np.abs(gaussian(66))
+    for call in (RSA().prepare, lambda x: RSA()(x, x), lambda x: sweep({"x": x}, measure=RSA())):
+        with pytest.raises(ValueError, match="condensed distances of 12"):
+            call(times)
     jax.eval_shape(lambda: jdsim.drsa(times, gaussian(66, 3), times))
     jax.eval_shape(lambda: jdsim.rsa(np.arange(66), times[:, None]))
 
