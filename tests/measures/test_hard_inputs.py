@@ -126,8 +126,14 @@ def degenerate(x, y, z):
 
 @every_measure
 def test_degenerate_data_has_the_reference_score(measure):
-    for arrays in degenerate(*triple()):
+    *others, one_hot = degenerate(*triple())
+    for arrays in others:
         assert_exact(measure, *arrays)
+    if measure == DRSA():
+        with pytest.raises(ValueError, match="tied"):
+            measure(*one_hot)
+        measure = DRSA(correlation="partial_spearman")
+    assert_exact(measure, *one_hot)
 
 
 @pytest.mark.parametrize(
