@@ -26,8 +26,8 @@ class Cosine(Measure):
     the blocks of a residual stream or a model and its fine-tune, and the widths must be equal. It
     is NaN for a constant layer, or one with a row of zeros. It has gradients, and takes a mask.
 
-    >>> print(f"{Cosine()([[1, 0], [0, 2]], [[3, 0], [1, 0]]):.2f}")
-    0.50
+    >>> print(f"{Cosine()([[1, 0], [0, 2], [0, 1]], [[3, 0], [1, 0], [0, 5]]):.2f}")
+    0.67
     """
 
     symmetric = True
