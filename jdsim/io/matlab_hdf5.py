@@ -151,4 +151,4 @@ def _labelled(rdms: Source, conditions: pandas.Index | None) -> Source:
     if conditions is None or len(conditions) != condensed_rows(rdms.preview.shape[-1]):
         return rdms
     labelled = partial(CondensedRDMs.of, conditions=conditions)
-    return stored(lambda: labelled(rdms.read()), labelled(np.asarray(rdms.preview)))
+    return Source("", lambda: labelled(rdms.read()), labelled(np.asarray(rdms.preview)))
