@@ -6,14 +6,10 @@ from typing import NoReturn
 
 _ZERO = re.compile(r"(^|_)(bias|biases|beta|b|offset|mean)($|_)")
 _ONE = re.compile(r"(^|_)(scale|gamma|gain|g|weight|var|sigma|temperature)\d*($|_)")
-_TABLE = re.compile(r"emb|token|pos|cls|class|latent|quer(y|ies)$")
 
 
 def mean_and_std(name: str, shape: Sequence[int], fan_in: int) -> tuple[float, float]:
-    """Biases are 0 and scales are 1. All else is normal, with a variance of 1 / fan-in.
-
-    A row of a table, such as a class token or a position's embedding, has a norm near 1.
-    """
+    """Biases are 0 and scales are 1. All else is normal, with a variance of 1 / fan-in."""
     name = name.lower()
     if name == "negative_slope":  # Flax's PReLU
         return 0.01, 0.0
@@ -23,7 +19,8 @@ def mean_and_std(name: str, shape: Sequence[int], fan_in: int) -> tuple[float, f
         return 0.0, 0.0
     if not shape or (is_vector and _ONE.search(name)):
         return 1.0, 0.0
-    return 0.0, max(1, shape[-1] if _TABLE.search(name) or len(shape) == 1 else fan_in) ** -0.5
+    # A class token, and a row of Flax's `Embed`, have a norm near 1.
+    return 0.0, max(1, shape[-1] if is_vector or name == "embedding" else fan_in) ** -0.5
 
 
 def refuse_stored(name: str) -> NoReturn:

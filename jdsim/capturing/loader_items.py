@@ -105,11 +105,9 @@ def _count(model: Any, parameters: list[inspect.Parameter], parts: tuple) -> int
             return index
         name = slot.name if slot else ""
         is_required = slot is not None and slot.default is inspect.Parameter.empty
-        if is_required or "len" in name:
+        if is_required or not (_looks_like_labels(part) or _LABEL_ARGUMENT.fullmatch(name)):
             continue
-        if not (_looks_like_labels(part) or _LABEL_ARGUMENT.fullmatch(name)):
-            continue
-        if _library(model) in _LIBRARIES or "mask" in name:
+        if _library(model) in _LIBRARIES:
             return index
         raise ValueError(
             f"part {index + 1} of each batch looks like labels, but the model can take it"

@@ -36,6 +36,19 @@ def kind_taken(network: Any, batch: Batch) -> str | None:
     return "images" if has_maps else "text" if looked_up else None
 
 
+def main_input(batch: Batch) -> Any:
+    """The pixels or features among a model's arguments: its only array of floats."""
+    named = [value for name, value in batch.kwargs.items() if name in KINDS]
+    arrays = [a for a in jax.tree.leaves(named or batch[:2]) if hasattr(a, "shape")]
+    found = [a for a in arrays if "float" in str(a.dtype) and len(a.shape) > 1] or arrays
+    if found[1:]:
+        raise ValueError(
+            f"this confounder needs the model's input, but it is given {len(found)} arrays. Use "
+            "confounder='baseline', and pass what else is to be removed as inputs=."
+        )
+    return found[0]
+
+
 def word_embeddings(network: Any) -> list:
     """The layers among which the first to run looks up the tokens."""
     if not is_a(network, "transformers", "PreTrainedModel"):

@@ -21,8 +21,7 @@ from jdsim.capturing.capture import Capturer
 from jdsim.capturing.copy_layers import Copies, Randomize, how_drawn
 from jdsim.capturing.pooling import SEVERAL_ROWS
 from jdsim.comparing.loading import Model
-from jdsim.comparing.model_kinds import word_embeddings
-from jdsim.comparing.user_data import main_array
+from jdsim.comparing.model_kinds import main_input, word_embeddings
 from jdsim.core.arguments import as_array
 from jdsim.core.checksum import checksum
 from jdsim.core.files import to_disk
@@ -188,7 +187,7 @@ class Passes:
                 f"layers, and {model.name} has neither. Use 'baseline'."
             )
         if model not in self._inputs:
-            parts = (to_numpy(as_array(main_array(b), "data")) for b in model.run.batches(None))
+            parts = (to_numpy(as_array(main_input(b), "data")) for b in model.run.batches(None))
             self._inputs[model] = self.hold(
                 f"the inputs of {model.name}", np.concatenate(list(parts))
             )

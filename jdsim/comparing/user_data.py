@@ -1,6 +1,5 @@
 """The examples of a comparison, in whatever form the user has them."""
 
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -154,30 +153,14 @@ class UserData:
         return found
 
     def for_rows(self, confounder: Data, name: str, groups: np.ndarray | None) -> np.ndarray:
-        """A confounder of all the data, or of the chosen examples, on the rows of the layers."""
+        """A confounder of all the data, on the rows of the layers."""
         array = to_numpy(as_array(confounder, name))
-        rows = self.count if groups is None else len(groups)
-        if array.shape[:1] == (rows,):
-            return array
-        if array.shape[:1] == (self.available,):
-            array = array[self.numbers]
-        if array.shape[:1] != (self.count,):
+        if array.shape[:1] != (self.available,):
             raise ValueError(
                 f"{name} has shape {array.shape}, but needs a row for each of the {self.available} "
                 "examples in the data, in their order."
             )
-        return array if groups is None else array[groups]
-
-
-def main_array(arguments: Any) -> Any:
-    """The pixels, tokens or features among a model's arguments: the largest array but for masks."""
-    if isinstance(arguments, Batch):
-        arguments = arguments.args, arguments.kwargs
-    if isinstance(arguments, Mapping):
-        arguments = [value for name, value in arguments.items() if "mask" not in str(name)]
-    if not isinstance(arguments, tuple | list):
-        return arguments if hasattr(arguments, "shape") else np.zeros(0)
-    return max(map(main_array, arguments), key=lambda a: math.prod(a.shape), default=np.zeros(0))
+        return array[self.numbers if groups is None else self.numbers[groups]]
 
 
 def _is_loader(data: Any) -> bool:

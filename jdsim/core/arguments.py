@@ -8,7 +8,6 @@ import math
 import numbers
 import os
 import sys
-import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -21,7 +20,6 @@ from jaxtyping import Array, Bool, Float, Shaped
 from jdsim.core.confounders import members_of
 from jdsim.core.data_checks import warn_of_nan_columns
 from jdsim.core.matrices import check_features
-from jdsim.core.row_labels import some
 from jdsim.linalg.devices import cuda_device, current_device, to_numpy
 
 # A JAX or NumPy array, a torch tensor, or nested lists of numbers.
@@ -116,21 +114,6 @@ def as_filled(value: Data, name: str) -> Checked:
             "Pass one row of features per example."
         )
     return array
-
-
-def arrays_of(mapping: Mapping, name: str) -> Mapping:
-    """The mapping itself or, of what `scipy.io.loadmat` returns, the variables that are layers."""
-    if not (isinstance(mapping, dict) and "__globals__" in mapping):
-        return mapping
-    own = {key: np.asarray(value) for key, value in mapping.items() if not key.startswith("__")}
-    layers = {key: a for key, a in own.items() if a.dtype.kind in "biufc" and a.size > 1}
-    if others := [key for key in own if key not in layers]:
-        warnings.warn(
-            f"passed over what is not an array of numbers in {name}: {some(others)}. jdsim.io.load "
-            "reads structs and sparse matrices too.",
-            stacklevel=2,
-        )
-    return layers
 
 
 def as_mask(mask: Data, rows: int) -> CheckedMask:

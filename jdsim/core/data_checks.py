@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jdsim.core.row_labels import indexes, some
 from jdsim.linalg.devices import to_numpy
@@ -57,7 +57,7 @@ def evaluate(statistic: Statistic, array: Any, *options: Hashable, mask: Any = N
         if not is_concrete(array):
             return 0
         if isinstance(array, np.ndarray) or _is_on_one_cpu(array):
-            mask = None if mask is None or isinstance(mask, jax.core.Tracer) else to_numpy(mask)
+            mask = None if mask is None else to_numpy(mask)
             with np.errstate(all="ignore"):
                 return statistic(_masked(np.asarray(array), mask), *options)
     return _on_device(statistic, options, jax.lax.stop_gradient(array), mask)
@@ -102,14 +102,21 @@ def spaced(length: int, most: int) -> slice:
     return slice(None, None, -(-length // most))
 
 
+def some_rows(rows: Float[Any, "n p"], counts: Bool[Any, " n"], most: int) -> Int[Any, " some"]:
+    """The places of rows that count, evenly spaced along one direction. Their order has no say."""
+    xp, size = library(rows), min(most, len(rows))
+    direction = np.random.RandomState(0).normal(size=rows.shape[1]).astype(rows.dtype)
+    order = xp.argsort(xp.where(counts, xp.einsum("ij,j", rows, direction), np.nan))
+    return order[((np.arange(size) + 0.5) / size * counts.sum()).astype(np.int32)]
+
+
 def deviations(x: Any) -> tuple[Float[Any, "n p"], Bool[Any, " n"]]:
     """The rows less a typical one, and which rows count. Those that do not are zero."""
     xp, rows = library(x), floats(x).reshape(len(x), -1)
     # A row of zeros may be padding.
     counts = xp.isfinite(rows).all(1) & rows.any(1)
-    sample = xp.argsort(~counts, stable=True)[:_ROWS_FOR_MEDIAN]
-    middle = quantile(rows[sample], counts[sample, None])
-    return xp.where(counts[:, None], rows - middle, 0), counts
+    sample = xp.sort(rows[some_rows(rows, counts, _ROWS_FOR_MEDIAN)], axis=0)
+    return xp.where(counts[:, None], rows - sample[(len(sample) - 1) // 2], 0), counts
 
 
 def quantile(values: Any, counts: Any, share: float = 0.5) -> Any:

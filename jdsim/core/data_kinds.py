@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from jdsim.core.arguments import Checked, CheckedMask, Data, as_rows
 from jdsim.core.conversion import for_device
-from jdsim.core.matrices import check_gram
+from jdsim.core.matrices import check_matrix
 from jdsim.linalg.centering import double_center
 from jdsim.linalg.column_sums import ColumnSum, sum_anchored_gram, sum_gram, sum_squared_distances
 from jdsim.linalg.guards import above_noise
@@ -123,4 +123,4 @@ class Grams(Features):
     is_square = True
 
     def check_values(self, array: Checked, name: str, mask: CheckedMask) -> Checked:
-        return check_gram(array, name, mask)
+        return check_matrix(array, name, mask, holds_distances=False)

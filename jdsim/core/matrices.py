@@ -1,15 +1,16 @@
 """Tell features, Grams and distances apart, and a stack of matrices from one."""
 
+import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from jdsim.core.data_checks import evaluate, floats, library, refuse_if, spaced
+from jdsim.core.data_checks import evaluate, floats, library, refuse_if
 from jdsim.core.row_labels import CondensedRDMs, indexes
 
-_INSPECTED_ROWS = 64
+# NumPy reads a matrix in tiles of this side, which needs no copy of it.
+_TILE = 256
 # Fewer rows are too often symmetric by chance.
 _MIN_ROWS = 4
 # Up to this size, whole numbers are too. Vectors as short as such an RDM are taken as features.
@@ -24,38 +25,44 @@ def condensed_rows(size: int) -> int:
     return n if n * (n - 1) == 2 * size else 0
 
 
+class _Extremes(NamedTuple):
+    """Of the entries off a matrix's diagonal, where they and their mirror images are finite."""
+
+    highest: Any
+    lowest: Any
+    gap_to_mirror: Any
+    largest_below_diagonal: Any
+
+
+def _extremes(x: Any) -> _Extremes:
+    xp, n, found = library(x), len(x), []
+    side = _TILE if xp is np else n
+    for i, j in itertools.combinations_with_replacement(range(0, n, side), 2):
+        upper, lower = (
+            floats(x[i : i + side, j : j + side]),
+            floats(x[j : j + side, i : i + side]).T,
+        )
+        gap = abs(upper - lower)
+        counts = xp.isfinite(gap) & ~xp.tri(*gap.shape, i - j, dtype=bool)
+        parts = xp.maximum(upper, lower), -xp.minimum(upper, lower), gap, abs(lower)
+        found.append(xp.stack([xp.max(part, where=counts, initial=-np.inf) for part in parts]))
+    highest, negated, gap, below = xp.stack(found).max(0)
+    return _Extremes(highest, -negated, gap, below)
+
+
 def holds_pairs(value: Any) -> bool:
-    """Whether it is a symmetric matrix, or a stack of them, as features never are."""
-    if not _is_square(value):
-        return False
-    value = value.detach().cpu().double() if hasattr(value, "detach") else value
-    found = evaluate(_is_symmetric, value if isinstance(value, jax.Array) else np.asarray(value))
-    return not isinstance(found, jax.core.Tracer) and bool(found)
+    """Whether it is a symmetric matrix, as features never are."""
+    return _is_square(value) and bool(evaluate(_is_symmetric, np.asarray(value)))
 
 
-def _is_square(value: Any) -> bool:
-    shape = tuple(getattr(value, "shape", ()))
-    return len(shape) in (2, 3) and shape[-1] == shape[-2] >= _MIN_ROWS and shape[0] > 0
-
-
-def _sampled(matrix: Any) -> tuple[Any, Any, Any]:
-    """For a few rows: each pair's entry above the diagonal, below it, and the diagonal's."""
-    rows = spaced(matrix.shape[-1], _INSPECTED_ROWS)
-    block = floats(matrix[..., rows, rows])
-    i, j = np.triu_indices(block.shape[-1], 1)
-    xp, entries = library(block), (block[..., i, j], block[..., j, i], block[..., i, i])
-    # A pair that is missing on either side becomes zero on both.
-    present = xp.isfinite(entries[0]) & xp.isfinite(entries[1])
-    upper, lower, diagonal = (xp.where(present, one, 0) for one in entries)
-    return upper, lower, diagonal
+def _is_square(array: Any) -> bool:
+    return array.ndim == 2 and array.shape[0] == array.shape[1] >= _MIN_ROWS
 
 
 def _is_symmetric(x: Any) -> Any:
-    # Several matrices of a stack, since one picture can be symmetric by chance.
-    upper, lower, _ = _sampled(x[:8] if x.ndim == 3 else x)
-    spread = upper.max() - upper.min()
-    is_telling = (upper != upper.round()).any() | (x.shape[-1] >= _FEW_ROWS)
-    return is_telling & (spread > 0) & (abs(upper - lower).max() <= 1e-3 * spread)
+    highest, lowest, gap, _ = _extremes(x)
+    is_telling = len(x) >= _FEW_ROWS or (floats(x) % 1 > 0).any()
+    return is_telling & (highest > lowest) & (gap <= 1e-3 * (highest - lowest))
 
 
 def check_features(array: Any, given: Any, name: str) -> Any:
@@ -63,7 +70,7 @@ def check_features(array: Any, given: Any, name: str) -> Any:
     advice = "Use RSA with distance='precomputed', or CKA with kernel='precomputed'."
     if isinstance(given, CondensedRDMs) and given.conditions is not None:
         raise ValueError(f"{name} is read as features, but its file says it holds RDMs. {advice}")
-    if array.ndim != 2 or not _is_square(array):
+    if not _is_square(array):
         return array
     message = (
         f"{name} is read as features, but is square and symmetric, as RDMs and Grams are. {advice} "
@@ -81,49 +88,40 @@ def check_not_condensed(vector: Any, name: str) -> None:
         )
 
 
-def check_gram(array: Any, name: str, mask: Any) -> Any:
-    array = _check_symmetric(array, name, mask, "Gram matrix", may_be_half=False)
-    message = (
-        f"{name} is zero on its diagonal and nowhere negative, so it holds distances and is no "
-        "Gram matrix. Use RSA with distance='precomputed', or pass -0.5 times their squares."
+def check_matrix(array: Any, name: str, mask: Any, *, holds_distances: bool) -> Any:
+    """Refuse a precomputed matrix that is not symmetric, or is of the other kind."""
+    kind = "RDM" if holds_distances else "Gram matrix"
+    asymmetric = (
+        f"is not symmetric, so it is no {kind}. If it holds features, leave out 'precomputed'. If "
+        "noise parts its halves, pass (x + x.T) / 2."
     )
-    return refuse_if(array, _is_distances, lambda _: message, mask=mask)
-
-
-def _is_distances(x: Any) -> Any:
-    upper, _, diagonal = _sampled(x)
-    rounding = 1e-3 * upper.max()
-    return (rounding > 0) & (upper.min() >= -rounding) & (abs(diagonal).max() <= rounding)
-
-
-def check_distances(array: Any, name: str) -> Any:
-    array = _check_symmetric(array, name, None, "RDM", may_be_half=True)
-    message = (
-        f"{name} is largest on its diagonal, so it holds similarities and is no RDM. Pass 1 minus "
-        "it, or use CKA with kernel='precomputed'. If these are distances, zero its diagonal."
+    other_kind = (
+        "is largest on its diagonal, so it holds similarities and is no RDM. Pass 1 minus it, or "
+        "use CKA with kernel='precomputed'. If these are distances, zero its diagonal."
+        if holds_distances
+        else "is zero on its diagonal and nowhere negative, so it holds distances and is no Gram "
+        "matrix. Use RSA with distance='precomputed', or pass -0.5 times their squares."
     )
-    return refuse_if(array, _share_below_diagonal, lambda _: message, above=0.9)
+
+    def message(fault: float) -> str:
+        return f"{name} {asymmetric if fault > 1 else other_kind}"
+
+    return refuse_if(array, _fault, message, holds_distances, mask=mask)
 
 
-def _share_below_diagonal(x: Any) -> Any:
-    upper, _, diagonal = _sampled(x)
-    counts = (diagonal != 0) | (upper != 0)
+def _fault(x: Any, holds_distances: bool) -> Any:
+    """2 for a matrix that is not symmetric, plus 1 for one of the other kind."""
+    xp, (highest, lowest, gap, below) = library(x), _extremes(x)
     # An infinite diagonal is a common way to leave it out.
-    return ((diagonal > 0) & (diagonal > upper) & (diagonal < np.inf)).sum() / counts.sum()
-
-
-def _check_symmetric(array: Any, name: str, mask: Any, kind: str, *, may_be_half: bool) -> Any:
-    message = (
-        f"{name} is not symmetric, so it is no {kind}. If it holds features, leave out "
-        "'precomputed'. If noise parts its halves, pass (x + x.T) / 2."
-    )
-    return refuse_if(array, _asymmetry, lambda _: message, may_be_half, above=_ASYMMETRY, mask=mask)
-
-
-def _asymmetry(x: Any, may_be_half: bool) -> Any:
-    upper, lower, _ = _sampled(x)
-    size = library(x).maximum(abs(upper), abs(lower)).max()
-    return (lower.any() | (not may_be_half)) * abs(upper - lower).max() / size
+    diagonal = xp.nan_to_num(floats(x.diagonal()), posinf=0, neginf=0)
+    is_asymmetric = gap > _ASYMMETRY * xp.maximum(highest, -lowest).clip(0)
+    if holds_distances:
+        # An RDM may come as its upper half.
+        is_similarity = (diagonal.max() >= highest) & (diagonal.max() > xp.maximum(lowest, 0))
+        return 2 * (is_asymmetric & (below > 0)) + is_similarity
+    rounding = 1e-3 * highest
+    is_distance = (rounding > 0) & (lowest >= -rounding) & (abs(diagonal).max() <= rounding)
+    return 2 * is_asymmetric + is_distance
 
 
 def could_be_stack(kind: Any, shape: tuple[int, ...]) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from numpy.lib import format as npy
 
-from jdsim.core.arguments import Data, arrays_of, as_array
+from jdsim.core.arguments import Data, as_array
 from jdsim.core.confounders import Confounders
 from jdsim.core.matrices import could_be_stack, is_stack
 from jdsim.linalg.devices import gathers, spans_hosts
@@ -122,7 +122,6 @@ class Reader:
     def children(self, name: str, mapping: Mapping) -> dict[Hashable, Source]:
         if isinstance(mapping, Archive):
             return dict(mapping.sources.items())
-        mapping = arrays_of(mapping, name)
         return {key: self._child(f"{name}[{key!r}]", mapping, key) for key in mapping}
 
     def _child(self, name: str, mapping: Mapping, key: Hashable) -> Source:

@@ -32,7 +32,7 @@ def align(*labelled: Any) -> tuple:
 
     A warning names the labels that were dropped. Labels are compared as text, without an ending
     such as `.jpg`, and each may stand only once. Both axes are aligned in an RDM: a square matrix
-    whose columns have the labels of its rows, or that is symmetric.
+    that is symmetric, or an array whose last two axes have the same labels.
 
     Args:
         labelled: DataFrames, Series, DataArrays or what `jdsim.io.load` gives, or mappings, lists
@@ -78,12 +78,12 @@ def _rows(value: Any, name: str) -> _Rows:
     axes = indexes(value)
     own = {i: index for i, index in enumerate(axes) if index is not None and not is_default(index)}
     by_axis = {0: axes[0]} if axes else {}
-    if len(axes) == 2 and len(own) == 2 and set(as_text(own[0])) == set(as_text(own[1])):
-        by_axis = own
-    elif len(axes) > 1 and holds_pairs(value):
+    last = len(axes) - 1
+    if {last - 1, last} <= own.keys() and set(as_text(own[last - 1])) == set(as_text(own[last])):
+        by_axis = {axis: own[axis] for axis in (last - 1, last)}
+    elif len(axes) == 2 and holds_pairs(value):
         # The two axes of a symmetric matrix are in one order, so either one's labels serve both.
-        last = len(axes) - 1
-        by_axis = dict.fromkeys([last - 1, last], own.get(last - 1, own.get(last, axes[last])))
+        by_axis = dict.fromkeys([0, 1], own.get(0, own.get(1, axes[1])))
     if (index := next(iter(by_axis.values()), None)) is None:
         raise ValueError(_unlabelled(name))
     rows = _Rows(name, {axis: as_text(one) for axis, one in by_axis.items()}, is_default(index))

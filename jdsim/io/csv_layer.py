@@ -46,7 +46,7 @@ def read_layer(path: Path, choices: Choices) -> pandas.DataFrame:
     """The columns that are features, with the ids as index if there are any."""
     table, has_header, _ = read_full_table(path, choices.header, of_numbers=True)
     table = table.loc[:, (table != "").any().to_numpy()]
-    cells, lines = table.to_numpy(), list(table.index)
+    cells, lines = table.to_numpy(object), list(table.index)
     if choices.header is None and not has_header and cells.shape[1] == 2:
         _refuse_lone_decimals(path, lines)
     names = list(table.columns) if has_header else [str(i + 1) for i in range(cells.shape[1])]
@@ -68,10 +68,9 @@ def read_layer(path: Path, choices: Choices) -> pandas.DataFrame:
     index = row_labels([(names[i], list(cells[:, i])) for i in ids])
     # The header of a square table may label the same examples, as that of an RDM does.
     columns = [names[i] for i in kept]
-    is_labelled = has_header and len(columns) == len(values)
+    is_labelled = has_header and len(columns) == len(values) and not is_count(columns, starts=[0])
     is_labelled &= index is None or not set(columns).isdisjoint(map(str, index))
-    labels = columns if is_labelled and not is_count(columns, starts=[0]) else None
-    return pandas.DataFrame(values[:, kept], index, labels)
+    return pandas.DataFrame(values[:, kept], index, columns if is_labelled else None)
 
 
 def _refuse_lone_decimals(path: Path, lines: list[int]) -> None:

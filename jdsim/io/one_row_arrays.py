@@ -34,11 +34,15 @@ def stacked(folder: Path, files: Mapping[str, Source | Archive]) -> Archive | No
             f"the arrays in {folder} have one row each, but {first} and {odd} hold different ones. "
             "Move one away."
         )
-    # A file holds either an example's layers or, once consolidated, a layer's examples. The
-    # examples of a layer share one shape. If all arrays do, the examples are the more numerous.
-    has_one_shape = all(len(set(row)) == 1 for row in shapes)
-    files_differ = len({row[0] for row in shapes}) > 1
-    if not (has_one_shape and len(keys) > 1 and (files_differ or len(keys) > len(grid))):
+    # A file holds an example's layers or, once consolidated, a layer's examples, of one shape.
+    is_uniform = all(len(set(row)) == 1 for row in shapes)
+    is_consolidated = is_uniform and len(keys) > 1 and len({row[0] for row in shapes}) > 1
+    if is_uniform and not is_consolidated and len(keys) > len(grid):
+        raise ValueError(
+            f"each of the {len(grid)} files in {folder} holds {len(keys)} arrays of one shape, so "
+            "it could be an example or a layer. Save each layer as one array, with np.concatenate."
+        )
+    if not is_consolidated:
         grid = {key: {name: row[key] for name, row in grid.items()} for key in keys}
     return Archive({name: _layer(f"{folder}[{name!r}]", rows) for name, rows in grid.items()})
 

@@ -13,14 +13,12 @@ from jaxtyping import Bool, Float
 from jdsim.core.row_labels import is_count
 from jdsim.io.readers import Unsupported
 
-# What pandas, R and spreadsheets call a column that only numbers the rows.
-_ROW_NUMBER = re.compile(r"|unnamed: 0(\.\d+)?|level_0|idx|index|row|#", re.IGNORECASE)
-_ID = re.compile(r"(.*[ _.-])?u?id", re.IGNORECASE)
-_LABEL = re.compile(r"labels?", re.IGNORECASE)
-_INDEX = re.compile(r".*[ _.-](idx|index)", re.IGNORECASE)
-_CLASS = re.compile(r"class|category|target", re.IGNORECASE)
-# An id that went through a float, as 7.0 or 7.000e+00.
-_FLOAT_SPELLING = re.compile(r"\d+\.0+|\d\.\d+e\+\d+")
+# The titles that declare a column of whole numbers to be no features: row numbers, ids, classes.
+_TITLES = re.compile(
+    r"(?P<row>|unnamed: 0.*|level_0|idx|index|row|#)|(?P<id>(.*[ _.-])?(u?id|idx|index))"
+    r"|labels?|class|category|target",
+    re.IGNORECASE,
+)
 
 
 class Choices(NamedTuple):
@@ -32,12 +30,8 @@ class Choices(NamedTuple):
     drop: Sequence[str] = ()
 
 
-def is_id(name: str, is_whole: bool = True) -> bool:
-    """Floats are features, unless they are the index that pandas writes without a name."""
-    is_index = not name or name.lower().startswith("unnamed: 0")
-    return is_index or (
-        is_whole and any(kind.fullmatch(name) for kind in (_INDEX, _ROW_NUMBER, _ID))
-    )
+def is_id(name: str, kinds: Sequence[str] = ("row", "id")) -> bool:
+    return getattr(_TITLES.fullmatch(name), "lastgroup", None) in kinds
 
 
 def feature_columns(
@@ -55,13 +49,9 @@ def feature_columns(
         return np.array([any(a == p or fnmatch.fnmatchcase(a, p) for p in patterns) for a in names])
 
     is_whole, is_kept = ((values == values.round()) | np.isnan(values)).all(0), among(choices.keep)
-    is_label = [
-        is_id(name, whole) or bool(_LABEL.fullmatch(name) or (whole and _CLASS.fullmatch(name)))
-        for name, whole in zip(names, is_whole, strict=True)
-    ]
-    # One `drop` may serve several files, and must not cost the others a feature of that number.
-    may_go = is_whole | np.isin(np.arange(len(names)), _rising(values, ~is_text))
-    is_feature = ~is_text & ~(among(choices.drop) & may_go) & (is_kept | ~np.array(is_label))
+    # The index that pandas writes has no title, and may hold floats.
+    is_label = (is_whole & [bool(_TITLES.fullmatch(name)) for name in names]) | np.isin(names, [""])
+    is_feature = ~is_text & ~among(choices.drop) & (is_kept | ~is_label)
     if choices.names:
         is_feature = np.isin(names, choices.names)
     if not is_feature.any() or not len(values):
@@ -112,19 +102,20 @@ def row_labels(columns: Sequence[tuple[str, Sequence[str]]]) -> pandas.Index | N
         name, cells = column
         if len(set(cells)) < len(cells):
             return 3 if is_id(name) else 5
-        if not _ROW_NUMBER.fullmatch(name):
-            return 0 if is_id(name) else 1
-        return 4 if is_count(cells, starts=[0]) else 2
+        if is_id(name, ["row"]):
+            return 4 if is_count(cells, starts=[0]) else 2
+        return 0 if is_id(name) else 1
 
     # Best are ids, then other distinct text, reordered row numbers, repeated ids, and a mere count.
     best = min(columns, key=rank, default=None)
     if best is None or rank(best) > 3:
         return None
     name, cells = best
-    if all(map(_FLOAT_SPELLING.fullmatch, cells)):
+    # An id may have gone through a float, as 7.0 or 7.000e+00.
+    if all(re.fullmatch(r"\d+\.0+|\d\.\d+e\+\d+", cell) for cell in cells):
         cells = [f"{float(cell):.17g}" for cell in cells]
     # Row numbers that are left from a larger table become numbers again, as pandas had them. R's
     # count from 1 tells of no such table.
     are_numbers = all(re.fullmatch(r"0|[1-9]\d{0,15}", cell) for cell in cells)
-    is_left = are_numbers and not is_count(cells, starts=[1])
-    return pandas.Index(list(map(int if is_left and _ROW_NUMBER.fullmatch(name) else str, cells)))
+    is_left = are_numbers and is_id(name, ["row"]) and not is_count(cells, starts=[1])
+    return pandas.Index(list(map(int if is_left else str, cells)))

@@ -16,28 +16,25 @@ from jdsim.io.readers import Unsupported, pass_over
 
 SUFFIXES = ".csv", ".tsv", ".txt"
 FLAGS = {"true": 1.0, "false": 0.0}
-DECIMAL_COMMA = r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?"
+# One or two short words could name a column or a class, which a sentence or a file name could not.
+WORDS = re.compile(r"(?!.+\.[A-Za-z]\w{1,3}$)[\w.:#/-]{1,30}( [\w.:#/-]{1,15})?")
 
+DECIMAL_COMMA = r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?"
 # With a tab or a semicolon between the cells, a comma is part of a number. So those come first.
 _DELIMITERS = "\t;,"
-# np.savetxt puts this before its header and its footer.
-_COMMENT = "# "
 # Digits with separators or units, as in 1'500 or 12 %.
 _SPELLED_NUMBER = re.compile(r"\W*\d[\d\W_]*([eE][-+]?\d+)?")
-# One or two short words could name a column or a class, which a sentence could not.
-WORDS = re.compile(r"[\w.:#/-]{1,30}( [\w.:#/-]{1,15})?")
-_FILE = re.compile(r".+\.[A-Za-z]\w{1,3}")
 _USUAL_TITLE = re.compile(r"(text|sentence|caption|label|id|image|file_name)\d?", re.IGNORECASE)
-# So many numbers are in rising order by chance once in 5,040 times.
-_MIN_RISING = 7
+# How many rows are held against a possible header.
+_HEAD = 500
 
 
 class TextTable(NamedTuple):
     # As text, by line number. Without a header, the columns are numbered from 0.
     cells: pandas.DataFrame
     has_header: bool
-    # The cells of the empty rows between the others, by line number. A blank line has none.
-    empty: dict[int, list[str]]
+    # The lines of the empty rows between the others, and whether each has its delimiters.
+    empty: dict[int, bool]
 
 
 class UnclearHeader(Unsupported):
@@ -52,90 +49,99 @@ def read_table(
     A table `of_numbers` may have comments, and in a .txt file spaces between its cells.
     """
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         raise Unsupported("it is not UTF-8. Save it as 'CSV UTF-8'.") from None
     marks = "\t" if path.suffix.lower() == ".tsv" and not of_numbers else _DELIMITERS
-    marks += " " * (of_numbers and path.suffix.lower() == ".txt")
-    if stated := re.match(r'"?sep=(.)', lines[0]):
-        lines[0], marks = "", stated[1]
-    comments = {i: a[2:] for i, a in enumerate(lines, 1) if of_numbers and a.startswith(_COMMENT)}
-    rows = _split("\n".join("" if i in comments else a for i, a in enumerate(lines, 1)), marks)
-    if not (filled := {line: row for line, row in rows.items() if any(row)}):
+    if stated := re.match(r'"?sep=(.).*', text):
+        text, marks = text[stated.end() :], stated[1]
+    # np.savetxt writes its header and its footer as comments.
+    lines = enumerate(text.split("\n") if of_numbers else [], 1)
+    comments = {line: a[2:] for line, a in lines if a.startswith("# ")}
+    text = re.sub(r"(?m)^# .*", "", text) if comments else text
+    rows, lengths = _split(text, marks, spaces=of_numbers and path.suffix.lower() == ".txt")
+    is_filled = rows != ""
+    if not len(filled := rows.index[is_filled.any(axis=1)]):
         raise Unsupported("it is empty.")
 
     # Titles above the table do not reach its last column.
-    usual = _usual_length(rows)
-    width = max(
-        len(np.trim_zeros(list(map(len, a)), "b")) for a in filled.values() if len(a) == usual
-    )
-    start = next(line for line, row in filled.items() if any(row[width - 1 :]))
-    body = {line: row for line, row in filled.items() if line >= start}
-    above = {line: row for line, row in filled.items() if line < start}
-    titles = _split(comments.get(start - 1, ""), _DELIMITERS + " ").get(1, [])
-    if header is not False and len(titles) == width and numbers_in(np.array(body[start]))[1].any():
-        body, header = {start - 1: titles} | body, True
+    usual = lengths[filled].mode().max()
+    width = 1 + np.flatnonzero(is_filled[lengths == usual].any())[-1]
+    start = is_filled.iloc[:, width - 1 :].any(axis=1).idxmax()
+    above, cells = rows.loc[filled[filled < start]], rows.loc[filled[filled >= start]]
+    titles = re.split(r" *[\t;, ] *", comments.get(start - 1, "").strip())
+    if header is not False and len(titles) == width and titles[0] and _has_numbers(cells[:1]):
+        header, cells = True, pandas.concat([pandas.DataFrame([titles], [start - 1]), cells])
         del comments[start - 1]
-    cells = _rectangle(body, width)
+    cells = cells.iloc[:, :width]
     if header is None:
-        header = column in body[start] or _has_header(cells.to_numpy())
-    if above and not header:
-        # Those rows then lack their last value, unless they alone have no numbers.
-        is_numeric = numbers_in(np.array(body[start]))[1].mean() > 0.5
-        if not is_numeric or any(numbers_in(np.array(row))[1].any() for row in above.values()):
-            cells, above = _rectangle(filled, width), {}
-    passed = [" ".join(row).strip() for row in above.values()]
-    pass_over(path, "titles and comments", list(filter(None, [*passed, *comments.values()])))
+        header = column in list(cells.iloc[0]) or _has_header(cells.values[:_HEAD])
+    if not header and (_has_numbers(above) or (start - 1 in filled and not of_numbers)):
+        # Those rows are then examples that lack their last value.
+        above, cells = above[:0], rows.loc[filled].iloc[:, :width]
+    is_odd = (lengths < width) | is_filled.iloc[:, width:].any(axis=1)
+    if len(odd := cells.index.intersection(filled[is_odd[filled]])):
+        raise Unsupported(
+            f"line {odd[0]} has {lengths[odd[0]]} cells, and most have {width}. Remove titles "
+            "and notes, and quote text that holds the delimiter. If each line is one text, name "
+            "the file .txt."
+        )
+    passed = [*(" ".join(row).strip() for row in above.to_numpy()), *comments.values()]
+    pass_over(path, "titles and comments", list(filter(None, passed)))
 
     cells = cells.loc[:, (cells != "").any()]
     cells = cells.iloc[1:].set_axis(list(cells.iloc[0]), axis=1) if header else cells
     if cells.empty:
-        arrays = " Layers may also be arrays, as in .npy or .safetensors." * of_numbers
-        raise Unsupported(f"it has a header and no rows.{arrays}")
-    inside = (line for line in rows if cells.index[0] < line < cells.index[-1])
-    empty = {line: rows[line] for line in inside if line not in filled and line not in comments}
-    return TextTable(cells, header, empty)
+        raise Unsupported("it has a header and no rows.")
+    is_all_text = not _has_numbers(cells[:1]) and _has_numbers(cells[1:2])
+    if header and is_all_text and _titles_text(cells.values[:_HEAD]):
+        raise Unsupported(f"line {cells.index[0]} is a second header. Keep one.")
+    empty = rows.loc[cells.index[0] : cells.index[-1]].index.difference([*filled, *comments])
+    return TextTable(cells, header, dict(lengths[empty] > 1))
 
 
-def _split(text: str, marks: str) -> dict[int, list[str]]:
-    """Each row by its line number, with the delimiter that cuts the most rows alike.
+def _split(text: str, marks: str, *, spaces: bool) -> tuple[pandas.DataFrame, pandas.Series]:
+    """The cells by line number, and how many each line has. The delimiter cuts the most alike."""
 
-    pandas' own parser would fill up or join the rows whose quotes are amiss.
-    """
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    # Many TSV files quote nothing, so a quote in them is part of the text.
-    dialects = [(mark, csv.QUOTE_MINIMAL) for mark in marks]
-    dialects[1:1] = [("\t", csv.QUOTE_NONE)] * ("\t" in marks)
-    best, best_share, one_column = None, 0.5, None
-    for mark, quoting in dialects:
-        options: dict = {"delimiter": mark, "quoting": quoting, "skipinitialspace": True}
-        reader = csv.reader(io.StringIO(text), strict=True, **options)
-        try:
-            rows = {reader.line_num: list(map(str.strip, row)) for row in reader}  # noqa: B035
-        except csv.Error as error:
-            if best is None and (mark, quoting) == dialects[-1]:
-                raise Unsupported(f"a quote is amiss by line {reader.line_num}: {error}.") from None
-            continue
-        one_column = rows if quoting == csv.QUOTE_MINIMAL or not one_column else one_column
-        usual = _usual_length(rows)
-        share = np.mean([len(row) == usual > 1 for row in rows.values() if any(row)] or [False])
-        if share > best_share:
-            best, best_share = rows, float(share)
-    return best or one_column or {}
+    def opening(mark: str) -> str:
+        return f'"(?:(?<![^\n{re.escape(mark)}]")|(?<={re.escape(mark)} "))'
 
-
-def _usual_length(rows: dict[int, list[str]]) -> int:
-    return int(np.bincount([len(row) for row in rows.values() if any(row)] or [0]).argmax())
-
-
-def _rectangle(rows: dict[int, list[str]], width: int) -> pandas.DataFrame:
-    if odd := [line for line, row in rows.items() if len(row) < width or any(row[width:])]:
-        raise Unsupported(
-            f"line {odd[0]} has {len(rows[odd[0]])} cells, and most have {width}. Remove titles "
-            "and notes, and quote text that holds the delimiter. If each line is one text, name "
-            "the file .txt."
+    def unquoted(mark: str) -> str:
+        return re.sub(
+            f'{opening(mark)}[^"]*+(?:""[^"]*+)*+" *(?![^\n{re.escape(mark)}])', "…", text
         )
-    return pandas.DataFrame([row[:width] for row in rows.values()], list(rows), dtype=object)
+
+    def agreeing(mark: str) -> int:
+        counts = Counter(a.count(mark) for a in unquoted(mark).split("\n") if a.strip(marks + " "))
+        return next((n for count, n in counts.items() if count and 2 * n > counts.total()), 0)
+
+    mark = max(filter(agreeing, marks), key=agreeing, default=marks[-1])
+    if marks == "\t" and not agreeing(mark) and re.match(r"(\w*[,;])+\w+\n", text):
+        raise Unsupported("its header has commas or semicolons, and no tabs. Then name it .csv.")
+    if spaces and not agreeing(mark):
+        return _split(re.sub(r"(?<=\S) +(?=\S)", "\t", text), "\t", spaces=False)
+    # pandas would join the rows between two stray quotes. Many TSV files quote nothing.
+    if (stray := re.search(opening(mark), plain := unquoted(mark))) and mark != "\t":
+        line = 1 + plain.count("\n", 0, stray.end())
+        raise Unsupported(f"a quote is amiss in line {line}.")
+    lengths = pandas.Series([1 + a.count(mark) for a in (text if stray else plain).split("\n")])
+    rows = pandas.read_csv(
+        io.StringIO(text + "\n"),
+        sep=mark,
+        names=range(lengths.max()),
+        dtype=object,
+        na_filter=False,
+        quoting=csv.QUOTE_NONE if stray else csv.QUOTE_MINIMAL,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+    )
+    lengths.index += 1
+    stripped = np.frompyfunc(str.strip, 1, 1)(rows.to_numpy())
+    return pandas.DataFrame(stripped, lengths.index, dtype=object), lengths
+
+
+def _has_numbers(rows: pandas.DataFrame) -> bool:
+    return bool(numbers_in(rows.to_numpy(object))[1].any())
 
 
 def numbers_in(cells: np.ndarray) -> tuple[Float[np.ndarray, "*shape"], Bool[np.ndarray, "*shape"]]:
@@ -164,67 +170,55 @@ def holds_text(cells: np.ndarray, is_number: Bool[np.ndarray, "n p"]) -> Bool[np
 
 
 def _has_header(cells: np.ndarray) -> bool:
-    """Each column tells whether its first cell is a title or a value. They must agree."""
+    """Text above a column of numbers is a title, and a number there is not."""
     (values, is_number), top = numbers_in(cells), cells[0]
     numeric = ~holds_text(cells[1:], is_number[1:])
-    is_word = numeric & holds_text(cells[:1], is_number[:1])
-    votes = Counter(map(_first_of_text, cells.T[~numeric]))
-    first = list(top[numeric & ~is_word])
-    if len(top) == 1 and top[0] in cells[1:, 0]:
-        return False
-    # pandas numbers the columns that have no names.
-    is_numbered = is_count(first) and bool(first)
+    numbers = list(top[numeric & ~holds_text(cells[:1], is_number[:1])])
     is_whole = (values[1:] == values[1:].round()).all(0)
-    if is_count(list(filter(None, top)), [0]) and not is_whole[top != ""].all():
+    # pandas numbers the columns that have no names, and leaves the title of its index empty.
+    is_numbered = is_count(list(filter(None, top)), [0]) and not is_whole[top != ""].all()
+    is_index = top[0].lower() in ("", "id", "index") and top[0] not in cells[1:, 0]
+    if is_numbered or (is_index and (is_whole[0] or not numeric[0])):
         return True
-    if is_numbered and (is_word.any() or not is_whole[numeric].all()) and not votes["value"]:
-        return True
-    # Numbers after the heading of a column of ids are a header, unless that word is one of the ids.
-    holds_ids = (not numeric[0] or is_whole[0]) and top[0] not in cells[1:, 0]
-    if holds_ids and top[0].lower() in ("", "id", "index"):
-        return True
-    titles = is_word.sum() + votes["title"]
-    if not first and (titles > votes["value"] or any(map(_USUAL_TITLE.fullmatch, top))):
-        return True
-    if votes["value"] and not titles:
-        return False
+    by_text = _titles_text(cells[:, ~numeric])
     # A word among numbers could be a missing value, as n/a is.
-    is_spelled_whole = all(cell.lstrip("+-").isdigit() for cell in first)
-    if (
-        not first
-        or titles
-        or is_numbered
-        or _is_first_unusual(values[:, numeric], is_spelled_whole)
-    ):
+    has_words = len(numbers) < numeric.sum()
+    if by_text is False and not has_words:
+        return False
+    if not numbers and (by_text or numeric.sum() > (by_text is False)):
+        return True
+    if numbers and is_count(numbers) and (has_words or not is_whole[numeric].all()):
+        return True
+    if is_count(numbers) or has_words or by_text or _is_first_unusual(numbers, values[:, numeric]):
         raise UnclearHeader(
             f"its first row, {', '.join(top[:3])}…, could be a header or an example."
         )
     return False
 
 
-def _first_of_text(column: np.ndarray) -> str | None:
-    """Whether the first cell of a column of text is a "title" or a "value", if it shows that."""
-    is_word = [bool(WORDS.fullmatch(a) and not _FILE.fullmatch(a)) for a in column[:1000]]
-    if column[0] and not is_word[0]:
-        return None if all(is_word[1:]) else "value"
-    counts = Counter(column[1:])
-    are_classes = column[0] not in counts and min(counts.values(), default=0) > 1
-    return "title" if are_classes or not any(is_word[1:]) else None
+def _titles_text(cells: np.ndarray) -> bool | None:
+    """Whether columns of text have titles, or None if their first cells could be either."""
+    is_word = np.frompyfunc(WORDS.fullmatch, 1, 1)(cells).astype(bool)
+    if (~is_word[0] & (cells[0] != "") & ~is_word[1:].all(0)).any():
+        return False
+    for (title, *below), has_words in zip(cells.T, is_word[1:].any(0), strict=True):
+        counts = Counter(below)
+        is_title = not has_words or min(counts.values()) > 1 or _USUAL_TITLE.fullmatch(title)
+        if is_title and title not in counts:
+            return True
+    return False if (cells[0] == cells[1:]).any() else None
 
 
-def _is_first_unusual(values: Float[np.ndarray, "n p"], is_spelled_whole: bool) -> bool:
+def _is_first_unusual(first: list[str], values: Float[np.ndarray, "n p"]) -> bool:
     """Whether the first row is unlike all others, as the numbers of units or times are."""
     with np.errstate(invalid="ignore"):
-        steps, width = np.diff(values), values.shape[1]
-        is_whole = (values == values.round()).all(1) & is_spelled_whole
+        steps, width, top = np.diff(values), values.shape[1], values[1:].max(0)
+        is_whole = (values == values.round()).all(1) & (steps.any(1) | (width == 1))
         is_rising = np.asarray((steps > 0).all(1))
         is_even = is_rising & np.isclose(steps, steps[:, :1], rtol=1e-2).all(1)
-        top = values[1:].max(0)
+        is_whole &= all(cell.lstrip("+-").isdigit() for cell in first)
         is_far = np.mean(values[0] - top > top - values[1:].min(0)) > 0.5
-    traits = [
-        is_whole & (steps.any(1) | (width == 1)),
-        is_rising & (width >= _MIN_RISING),
-        is_even & (width > 2),
-    ]
+    # Seven numbers are in rising order by chance once in 5,040 times.
+    traits = is_whole, is_rising & (width >= 7), is_even & (width > 2)
     is_alone = any(trait[0] and not trait[1:].any() for trait in traits)
     return is_alone or (is_far and len(values) > 4 and (is_whole[0] or is_rising[0]))

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jdsim.core import checks, engine, stacking, steps
-from jdsim.core.arguments import Data, arrays_of, as_array, from_cuda
+from jdsim.core.arguments import Data, as_array, from_cuda
 from jdsim.core.checks import Operand, check_measure
 from jdsim.core.confounders import identity
 from jdsim.core.engine import Precision
@@ -27,6 +27,8 @@ from jdsim.measures.dcka import DCKA
 from jdsim.measures.precision import Job, Ways, is_within_max_bytes, quickest_ways
 
 Collection = Sequence[Data] | Mapping[Hashable, Data] | Data
+
+_stacked = jax.jit(steps.stacked)
 
 
 @on_own_device
@@ -115,9 +117,8 @@ def _within_bound(ways: Ways, operands: list[Operand], mask: Mask) -> list[Prepa
             if is_traced(value) or is_too_rough(value):
                 return []
             values[index] = value
-    layouts = (tuple(map(np.shape, jax.tree.leaves(values[i]))) for i in range(len(ready)))
-    stack = jax.jit(steps.stacked)
-    return [PreparedStack(own, stack([values[i] for i in own])) for own in stacking.groups(layouts)]
+    alike = stacking.groups(str(jax.tree.map(np.shape, values[i])) for i in range(len(ready)))
+    return [PreparedStack(own, _stacked([values[i] for i in own])) for own in alike]
 
 
 def _operands(
@@ -137,7 +138,7 @@ def _operands(
                 f"{name} has shape {many.shape}, but must be a list of representations or a stack "
                 f"of shape (M, n, ...). For one representation, pass [{name}]."
             )
-    named = dict(arrays_of(many, name)) if isinstance(many, Mapping) else dict(enumerate(many))
+    named = dict(many if isinstance(many, Mapping) else enumerate(many))
     if not named:
         raise ValueError(f"{name} is empty. Pass at least one representation.")
     confounders = for_each(inputs, inputs_name, name, list(named), listed_for)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jdsim.core import data_checks
 from jdsim.core.arguments import Checked, Data, width, working_dtype
-from jdsim.core.data_checks import deviations, library, quantile, refuse_if, refuse_massive, spaced
+from jdsim.core.data_checks import deviations, library, quantile, some_rows, spaced
 from jdsim.core.data_kinds import CenteredFeatures, Indices
 from jdsim.core.embeddings import FiniteEmbeddings, Reorder
 from jdsim.core.groups import carried_groups, group_numbers
@@ -164,18 +165,21 @@ class Predictivity(Measure):
             return f"{share:.0%} of the rows of {name} nearly repeat. {_ADVICE}"
 
         if self.groups is None and width(layer) >= max(_MIN_WIDTH, _MIN_SHARE * len(layer)):
-            layer = refuse_if(layer, _share_repeated, repeats, above=_MAX_REPEATED, mask=mask)
+            layer = data_checks.refuse_if(
+                layer, _share_repeated, repeats, above=_MAX_REPEATED, mask=mask
+            )
         if working_dtype(layer) == np.float64:
             return layer
         in_group = _MASSIVE_IN_GROUP if self.ridge is None else _MASSIVE_AT_FIXED_RIDGE
         limit = in_group if self.groups else _MASSIVE
-        return refuse_massive(layer, is_massive, in_span=False, above=limit, mask=mask)
+        return data_checks.refuse_massive(layer, is_massive, in_span=False, above=limit, mask=mask)
 
 
 def _share_repeated(x: Any) -> Any:
     """The share of rows whose few nearest neighbours are set apart from all the next ones."""
-    xp, flat, probes = library(x), x.reshape(len(x), -1), spaced(len(x), _PROBES)
+    xp, flat = library(x), x.reshape(len(x), -1)
     rows, counts = deviations(flat[:, spaced(flat.shape[1], _COLUMNS)])
+    probes = some_rows(rows, counts, _PROBES)
     # Beside one massive column, all rows would lie on a line, so such columns are scaled down.
     sizes = xp.sort(abs(rows[probes]), axis=0)
     usual = quantile(sizes[-1], sizes[-1] > 0)
@@ -200,8 +204,4 @@ def _share_repeated(x: Any) -> Any:
     # In a smooth series a row has two equally near neighbours, and the next are clearly further.
     first, second, third = (nearest[:, min(place, last)] for place in (1, 2, 3))
     is_in_series = (second < 1.5 * first) & (third > 1.5 * second) & xp.isfinite(third)
-    return (
-        ~is_exempt
-        * xp.maximum(is_repeated.sum(), is_in_series.sum())
-        / xp.maximum(counts[probes].sum(), 1)
-    )
+    return ~is_exempt * xp.maximum(is_repeated.mean(), is_in_series.mean())

@@ -20,7 +20,7 @@ from jdsim.core.arguments import (
 from jdsim.core.conversion import for_device
 from jdsim.core.data_checks import is_concrete
 from jdsim.core.data_kinds import Features, Indices
-from jdsim.core.matrices import check_distances, condensed_rows, could_be_stack, is_stack
+from jdsim.core.matrices import check_matrix, condensed_rows, could_be_stack, is_stack
 from jdsim.linalg.column_sums import ColumnSum, Rows
 from jdsim.linalg.distances import angular_distances, squared_distances
 from jdsim.linalg.guards import sqrt_or_zero
@@ -91,7 +91,7 @@ class Distances(Features):
         return x[rows[:, None].clip(max=rows), rows[:, None].clip(min=rows)]
 
     def check_values(self, array: Checked, name: str, mask: CheckedMask) -> Checked:
-        return check_distances(array, name)
+        return check_matrix(array, name, None, holds_distances=True)
 
 
 def _square(condensed: Checked, n: int) -> Checked:

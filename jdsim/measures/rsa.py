@@ -12,7 +12,7 @@ from jdsim import equations
 from jdsim.core.arguments import DEFAULT_MAX_BYTES, Checked, Data, check_choice, check_flags
 from jdsim.core.confounders import Confounders, members_of
 from jdsim.core.costs import Cost
-from jdsim.core.data_checks import floats, is_concrete, spaced
+from jdsim.core.data_checks import floats, is_concrete, some_rows, spaced
 from jdsim.core.data_kinds import EuclideanFeatures, Features
 from jdsim.core.embeddings import Matrices, Reorder
 from jdsim.core.measure import Measure
@@ -83,10 +83,7 @@ def _tie_bias(x: np.ndarray, distance: Distance) -> float:
     if distance == "precomputed":
         values = flat[np.triu_indices(len(x), 1)]
     else:
-        # Evenly spaced along some direction, a sample has its share of each set of equal rows.
-        direction = np.random.RandomState(0).normal(size=flat.shape[1]).astype(flat.dtype)
-        rows = np.argsort(np.einsum("ij,j", flat, direction))[spaced(len(x), _TIE_ROWS)]
-        values = pdist(flat[rows], distance)
+        values = pdist(flat[some_rows(flat, np.ones(len(x), bool), _TIE_ROWS)], distance)
     if not len(values := np.sort(values[np.isfinite(values)]).astype(float)):
         return 0
     some = values[spaced(len(values), _TIE_ROWS**2)]

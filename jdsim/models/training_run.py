@@ -117,16 +117,12 @@ def _by_step(paths: list[Path]) -> dict[Any, Path]:
     stems = [name.removesuffix(Path(name).suffix) for name in names]
     if all(map(Path.is_file, paths)) and len(set(stems)) == len(stems):
         names = stems
-    if steps := steps_in(names) or steps_in(names, _NUMBER):
-        return dict(sorted(zip(steps, paths, strict=True)))
     by_name = dict(zip(names, paths, strict=True))
-    numbered = [name for name in names if _STEP.search(name)]
-    if not any(re.search(r"\d", name) for name in names if name not in numbered) and (
-        steps := steps_in(numbered)
-    ):
-        found = dict(sorted(zip(steps, map(by_name.pop, numbered), strict=True)))
-        return found | {name: by_name[name] for name in natsorted(by_name)}
-    return {name: by_name[name] for name in natsorted(names)}
+    # Names such as "last" have no number, and follow the steps.
+    numbered = [name for name in names if re.search(r"\d", name)]
+    steps = steps_in(numbered) or steps_in(names, _NUMBER) or []
+    found = {step: by_name.pop(name) for step, name in sorted(zip(steps, numbered, strict=False))}
+    return found | {name: by_name[name] for name in natsorted(by_name)}
 
 
 def _weights(

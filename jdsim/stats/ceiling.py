@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jdsim.core import checks, steps
-from jdsim.core.arguments import Data, arrays_of
+from jdsim.core.arguments import Data
 from jdsim.core.confounders import once_each
 from jdsim.core.entries import for_each
 from jdsim.core.measure import Measure
@@ -63,9 +63,7 @@ def noise_ceiling(subjects: Data, inputs: Data = None, *, measure: Measure) -> N
     checks.check_measure(measure)
     if not measure.traits.from_cosine:
         raise ValueError(f"{measure} has no mean of several layers. Use the RSA or the CKA family.")
-    named = dict(
-        arrays_of(subjects, "subjects") if isinstance(subjects, Mapping) else enumerate(subjects)
-    )
+    named = dict(subjects if isinstance(subjects, Mapping) else enumerate(subjects))
     if len(named) < 2:
         raise ValueError(f"a noise ceiling needs at least 2 subjects, but got {len(named)}.")
     confounders = for_each(

@@ -154,6 +154,22 @@ def test_an_optional_argument_that_looks_like_labels_is_asked_about():
     assert_close(capture(model, loader(x, steps), batch_args=2)["0"], model(x, steps), 1e-6)
 
 
+class WithLengths(nn.Sequential):
+    def forward(self, x, lengths=None):
+        return self[0](x)
+
+
+class WithMask(nn.Sequential):
+    def forward(self, x, mask=None):
+        return self[0](x)
+
+
+@pytest.mark.parametrize("model", [WithLengths(nn.Tanh()), WithMask(nn.Tanh())])
+def test_labels_are_asked_about_whatever_the_argument_is_called(model):
+    with pytest.raises(ValueError, match="batch_args=1"):
+        capture(model, loader(torch.randn(3, 2), torch.arange(3)))
+
+
 def test_a_tokenizers_output_and_its_padding():
     model, ids = from_config("bert", **TEXT), torch.randint(50, (2, 4))
     mask = torch.tensor([[1, 1, 0, 0], [0, 1, 1, 1]])

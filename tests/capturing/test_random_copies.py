@@ -40,7 +40,7 @@ class Zoo(nnx.Module):
         self.words, self.act = nnx.Embed(64, 16, rngs=rngs), nnx.PReLU()
         self.norm, self.rms = nnx.BatchNorm(16, rngs=rngs), nnx.RMSNorm(16, rngs=rngs)
         self.stack = nnx.data(nnx.vmap(layer)(jax.random.split(rngs(), 4)))
-        self.positions = nnx.Param(rngs.normal((1, 64, 16)) / 4)
+        self.positions = nnx.Param(rngs.normal((1, 64, 16)) / 8)
         self.step = ConvNorm(64, 16, 1, 1, rngs)
 
 
@@ -73,7 +73,7 @@ def test_a_stored_array_that_nothing_makes_anew_is_refused():
     assert_close(models.untrained(with_table(np.arange(3)), KEY).table[...], [0, 1, 2], 0)
 
 
-@pytest.mark.parametrize("name", ["B", "w_b", "beta", "A"])
+@pytest.mark.parametrize("name", ["B", "w_b", "beta", "A", "composition", "w_emb"])
 def test_a_matrix_is_drawn_whatever_its_name(name):
     model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
     setattr(model, name, nnx.Param(jnp.ones((100, 50))))

@@ -153,6 +153,11 @@ def test_align_takes_all_that_a_call_takes():
     assert_close(align(plain, square)[1], gaussian(60, 60)[SHUFFLE.argsort()], 0)
 
 
+def test_align_takes_a_batch_of_symmetric_matrices_as_examples():
+    matrices = np.array(list(map(np.corrcoef, gaussian(60, 20, 9))))
+    assert_close(align(FX, xarray.DataArray(matrices, {"dim_0": IDS})[SHUFFLE])[1], matrices, 0)
+
+
 @pytest.mark.parametrize(
     ("other", "cause"),
     [

@@ -164,8 +164,9 @@ def test_whole_numbers_that_are_features(table):
     assert_layers(io.load("b.parquet"), {"b": np.float64(table)})
 
 
-@pytest.mark.parametrize("widths", [(20, 24), (20, 20)])
-@pytest.mark.parametrize("by_image", [True, False])
+@pytest.mark.parametrize(
+    ("widths", "by_image"), [((20, 24), True), ((20, 20), True), ((20, 24), False)]
+)
 def test_a_folder_of_arrays_that_have_one_row(widths, by_image):
     layers = {"conv": X[:12, : widths[0]], "fc": Y[:12, : widths[1]]}
     images = [f"image{i}" for i in range(12)]
@@ -192,6 +193,19 @@ def test_a_column_of_items_or_times_is_asked_about(table, column):
         io.load("x.csv")
     assert_layers(io.load("x.csv", drop="trial"), {"x": table})
     assert_layers(io.load("x.csv", keep="trial"), {"x": table.assign(trial=column)})
+
+
+def test_files_that_could_be_examples_or_layers_are_refused():
+    for name in ("a", "b"):
+        np.savez(name, *X[:12, None])
+    with pytest.raises(ValueError, match=r"could be an example or a layer.*np\.concatenate"):
+        io.load(".")
+
+
+def test_a_column_is_dropped_whatever_it_holds_and_floats_are_kept_whatever_their_title():
+    NAMED.assign(label=Y[:, 0]).to_csv("x.csv")
+    assert_layers(io.load("x.csv"), {"x": np.column_stack([X, Y[:, 0]])})
+    assert_layers(io.load("x.csv", drop=["label", "unit0"]), {"x": X[:, 1:]})
 
 
 def test_a_folder_of_vectors_is_refused():
@@ -247,9 +261,6 @@ def test_what_else_matlab_saves():
     scipy.io.savemat("old.mat", {"x": X, "sparse": scipy.sparse.csc_array(Y * 1.0), **others})
     with pytest.warns(UserWarning, match="old.mat: name, rate, empty"):
         assert_layers(io.load("old.mat"), {"x": X, "sparse": Y})
-    with pytest.warns(UserWarning, match="in xs: 'sparse', 'rate', 'empty', 'name'"):
-        scores = sweep(scipy.io.loadmat("old.mat", spmatrix=False), {"y": Y}, measure=CKA())
-    assert_close(scores, [[reference.cka(X, Y)]], 1e-5)
 
     sparse = scipy.sparse.csc_array(Y)
     with pytest.importorskip("h5py").File("new.mat", "w", userblock_size=512) as file:

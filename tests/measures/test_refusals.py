@@ -199,6 +199,23 @@ def test_data_of_the_wrong_kind_is_refused(kind):
     jax.eval_shape(lambda: measure(right, right))
 
 
+@pytest.mark.parametrize("pair", [(0, 5), (1, 2), (299, 3)])
+def test_one_asymmetric_pair_is_found_in_any_rows(pair):
+    rdm = squareform(pdist(gaussian(300, 4)))
+    with pytest.raises(ValueError, match="not symmetric"):
+        RDMS.prepare(replaced(rdm, pair, 2 * rdm.max()))
+
+
+def test_repeats_are_found_in_any_rows():
+    # Every fourth row is new, and all the others repeat.
+    x = gaussian(512, 40)
+    repeated = np.flatnonzero(np.arange(512) % 4)
+    x[repeated] = np.repeat(x[repeated[::3]], 3, 0)
+    for order in (np.arange(512), np.random.default_rng(0).permutation(512)):
+        with pytest.raises(ValueError, match=r"7\d% of the rows of x nearly repeat"):
+            Predictivity().prepare(x[order])
+
+
 @pytest.mark.slow
 def test_under_jit_values_are_taken_as_declared_and_shapes_are_checked():
     assert_close(jax.jit(CKA())(RDM, Y), reference.cka(RDM, Y), 1e-5)
