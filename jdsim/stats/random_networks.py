@@ -1,14 +1,13 @@
 """The scores of pairs of random networks: what two models share without any learning."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
+import xarray
 from jaxtyping import PRNGKeyArray
 from tqdm.auto import trange
 
@@ -24,9 +23,7 @@ from jdsim.core.measure import Measure
 from jdsim.core.memory import parse_memory
 from jdsim.linalg.devices import current_device
 from jdsim.measures.dcka import DCKA
-
-if TYPE_CHECKING:
-    import xarray
+from jdsim.stats.chance import Network, null_tables
 
 Layers = dict[str, Any]
 
@@ -88,8 +85,6 @@ def random_network_scores(
     >>> dict(null.sizes)
     {'pair': 19, 'layer': 2}
     """
-    from jdsim.stats.chance import Network, null_tables
-
     key = as_key(key)
     check_measure(measure)
     check_count("pairs", pairs)

@@ -1,13 +1,11 @@
 """The scores of all rows: read every entry, prepare what is missing, and compare it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import chain
-from typing import TYPE_CHECKING
 
 import numpy as np
+import xarray
 
 from jdsim.core.arguments import check_same_rows
 from jdsim.core.costs import Sizes
@@ -23,9 +21,6 @@ from jdsim.sweeps.run import Run
 from jdsim.sweeps.store.place import Place
 from jdsim.sweeps.store.records import Store
 from jdsim.sweeps.store.table import ScoreTable, without_side
-
-if TYPE_CHECKING:
-    import xarray
 
 
 def scores(run: Run) -> tuple[xarray.DataArray, list[str]]:

@@ -1,12 +1,10 @@
 """Every representation against every other, labelled, within a memory budget, and resumable."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
+import xarray
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
@@ -20,9 +18,6 @@ from jdsim.sweeps.draws import DrawnTable
 from jdsim.sweeps.phases import scores
 from jdsim.sweeps.run import started
 from jdsim.sweeps.store.place import Where
-
-if TYPE_CHECKING:
-    import xarray
 
 
 def sweep(

@@ -177,6 +177,7 @@ def test_tables_and_building_blocks_state_it_too():
 def test_import_is_light_and_changes_no_setting():
     program = (
         "import sys, jax; before = dict(jax.config.values); import jdsim\n"
+        "jdsim.dcka, jdsim.pairwise, jdsim.dcka_loss, jdsim.interval, jdsim.permutation_test\n"
         "assert not {'flax', 'xarray', 'matplotlib', 'torch'} & set(sys.modules)\n"
         "assert before.items() <= jax.config.values.items()\n"
         "jdsim.plot.heatmap, jdsim.io.load, jdsim.models.ResNet, jdsim.datasets.cifar10"

@@ -1,14 +1,13 @@
 """Read all the sweeps of a store as one labelled array."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import re
 import warnings
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import xarray
 
 from jdsim.core.checks import check_measure
 from jdsim.core.engine import Precision, check_precision
@@ -20,9 +19,6 @@ from jdsim.sweeps.store.keys import effective, has_debiased_slope, program_of
 from jdsim.sweeps.store.place import Where
 from jdsim.sweeps.store.records import Store
 from jdsim.sweeps.store.table import Record, ScoreTable
-
-if TYPE_CHECKING:
-    import xarray
 
 
 def load_store(

@@ -1,0 +1,14 @@
+from .calibration import calibrate as calibrate
+from .ceiling import NoiseCeiling as NoiseCeiling
+from .ceiling import noise_ceiling as noise_ceiling
+from .diagnostics import Diagnosis as Diagnosis
+from .discriminator import domain_similarity as domain_similarity
+from .intervals import Interval as Interval
+from .intervals import sweep_intervals as sweep_intervals
+from .null import null_test as null_test
+from .permutations import PermutationTest as PermutationTest
+from .protocols import consistency as consistency
+from .protocols import detection as detection
+from .protocols import out_of_distribution as out_of_distribution
+from .protocols import transfer as transfer
+from .verdicts import summary as summary
