@@ -10,10 +10,12 @@ from collections.abc import Mapping
 
 import jax.extend
 import numpy as np
+import pytest
+from flax import nnx
 from sklearn.datasets import load_sample_images
 from sklearn.feature_extraction.image import extract_patches_2d
 
-from jdsim import CKA, DCKA, DRSA, RSA
+from jdsim import CKA, DCKA, DRSA, RSA, capture, compare
 from jdsim.selftest import reference
 
 ROUTES = ["eigh", "lowrank", "polynomial"]
@@ -92,6 +94,37 @@ def assert_close(actual, wanted, atol):
 
 def assert_exact(measure, *arrays):
     assert_close(measure(*arrays), expected(measure, *arrays), tolerance(measure))
+
+
+def half_sample(key, index, n):
+    """The rows of a half. Halves 2i and 2i + 1 are the two sides of the i-th shuffle."""
+    order = np.asarray(jax.random.permutation(jax.random.fold_in(key, index // 2), n))
+    return np.sort(order[index % 2 * (n // 2) :][: n // 2])
+
+
+def captured_tokens(x, tokens, **options):
+    """The rows of `x` as `capture` gives them, when each so many are one example's tokens."""
+    model = nnx.Sequential(nnx.PReLU(1.0))
+    examples = x.reshape(-1, tokens, x.shape[1])
+    return capture(model, examples, pool="tokens", **options)["layers.0"]
+
+
+def examples_in(data, **options):
+    """The examples that `compare` reads, as it hands them to `preprocess`."""
+
+    class Read(Exception):
+        pass
+
+    def stop(examples):
+        raise Read(examples)
+
+    with pytest.raises(Read) as read:
+        compare(nnx.Sequential(), data=data, preprocess=stop, batch_size=1000, **options)
+    return read.value.args[0]
+
+
+def default_layers(model, data, **options):
+    return compare(model, data=data, measures=[CKA()], chance=False, **options).x.values.tolist()
 
 
 def equations(jaxpr):

@@ -21,6 +21,7 @@ from cases import (
     cosines,
     expected,
     gaussian,
+    half_sample,
     mesh_of,
     networks,
     patches,
@@ -47,7 +48,6 @@ from jdsim import (
     sweep,
 )
 from jdsim.core import columns, steps
-from jdsim.core.draws import half_sample
 from jdsim.linalg.column_sums import ColumnSum
 from jdsim.selftest import reference
 from jdsim.stats import calibrate
@@ -325,7 +325,7 @@ def two_hosts(folder):
     assert_close(sweep(more, inputs=Z, mesh=MESH, store=folder), table(DCKA(), more, more), 1e-5)
     few, key = {0: X, 1: Y}, jax.random.key(0)
     halves = sweep(few, measure=CKA(), mesh=MESH, resamples=10, key=key).sel(x=0, y=1)
-    rows = np.asarray(half_sample(key, 9, len(X)))
+    rows = half_sample(key, 9, len(X))
     assert_close(halves.sel(resample=10), reference.cka(X[rows], Y[rows]), 1e-5)
     with pytest.raises((ValueError, RuntimeError), match=r"xs\['bad'\] has 59"):
         sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)

@@ -4,12 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_close, gaussian
+from cases import assert_close, default_layers, gaussian
 from flax import linen, nnx
 from test_capture import NET, TOKENS, Block, Net, X, affine, assert_layers, linear
 
 from jdsim import CKA, capture, compare, models
-from jdsim.capturing.repeated_blocks import matching, repeated_blocks
 
 MASK = np.arange(5) < np.arange(10)[:, None] % 4 + 2
 
@@ -152,23 +151,65 @@ def test_compare_on_a_model_in_training_mode_and_on_an_lstm():
         compare(lstm, **options)
 
 
+class Pair(nnx.Module):
+    def __init__(self, rngs):
+        self.up, self.down = nnx.Linear(4, 4, rngs=rngs), nnx.Linear(4, 4, rngs=rngs)
+
+    def __call__(self, x):
+        return self.down(jnp.tanh(self.up(x)))
+
+
+class Chain(Holder):
+    """Calls its children in the order of their names. `scanned` is a stack of layers."""
+
+    def __call__(self, x):
+        for name, child in nnx.iter_children(self):
+            if name == "scanned":
+                x = nnx.scan(lambda x, one: one(x), out_axes=nnx.Carry)(x, child)
+            else:
+                x = nnx.Sequential(*child)(x) if isinstance(child, nnx.List) else child(x)
+        return x
+
+
+class LinenPair(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(4)(linen.Dense(4)(x))
+
+
+class LinenTrunk(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return LinenPair()(LinenPair()(x))
+
+
+class LinenNet(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(4)(LinenTrunk(name="encoder")(x))
+
+
+@pytest.mark.slow
 def test_blocks_anywhere_in_a_flax_model():
-    head, rngs = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.Rngs(0)
+    head, rngs, x = nnx.Linear(4, 4, rngs=nnx.Rngs(0)), nnx.Rngs(0), gaussian(10, 4)
+    stacked = jax.tree.map(lambda *arrays: jnp.stack(arrays), Pair(rngs), Pair(rngs))
     for trunk, wanted in [
-        (Holder(first=Mlp(), second=Mlp()), ["first", "second"]),
-        (Holder(blocks=nnx.List([Block(rngs), Block(rngs)])), ["blocks.0", "blocks.1"]),
+        (Chain(first=Pair(rngs), second=Pair(rngs)), ["first", "second"]),
+        (Chain(blocks=nnx.List([Block(rngs), Block(rngs)])), ["blocks.0", "blocks.1"]),
         (nnx.Sequential(Block(rngs), nnx.relu, Block(rngs)), ["layers.0", "layers.2"]),
-        (Holder(scanned=stack()), ["scanned"]),
+        (Chain(scanned=stacked), ["scanned#0", "scanned#1"]),
     ]:
-        assert repeated_blocks(Holder(trunk=trunk, head=head)) == [f"trunk.{n}" for n in wanted]
-    assert repeated_blocks(nnx.Sequential(head, nnx.relu, nnx.Linear(4, 4, rngs=rngs))) == []
-    dense = {"kernel": np.zeros((4, 4))}
-    block = {"Dense_0": dense, "Dense_1": dense}
-    parameters = {"encoder": {"Block_0": block, "Block_1": block}, "Dense_0": dense}
-    bound = LinenCoder().bind({"params": parameters})
-    assert repeated_blocks(bound) == ["encoder.Block_0", "encoder.Block_1"]
-    assert matching(NET, ["block?", "h.?", "*head:input", nnx.Conv, Block]) == [
-        "block?",
-        "*head:input",
-        Block,
-    ]
+        assert default_layers(Chain(body=trunk, head=head), x) == [f"body.{n}" for n in wanted]
+    plain = nnx.Sequential(head, nnx.relu, nnx.Linear(4, 4, rngs=rngs))
+    assert default_layers(plain, x) == ["layers.0", "layers.2"]
+    bound = LinenNet().bind(LinenNet().init(jax.random.key(0), x))
+    assert default_layers(bound, x) == ["encoder.LinenPair_0", "encoder.LinenPair_1"]
+
+
+@pytest.mark.slow
+def test_the_second_model_takes_those_of_the_layers_that_it_has():
+    rngs = nnx.Rngs(0)
+    first = Chain(a_head=Block(rngs), block2=Block(rngs), h1=Pair(rngs))
+    layers = ["block?", "h?", "*head:input", Pair]
+    result = compare(first, NET, X, layers=layers, measures=[CKA()], chance=False)
+    assert list(result.y) == ["block2", "a_head:input"]

@@ -8,7 +8,6 @@ from cases import assert_close, gaussian
 from flax import linen, nnx
 
 from jdsim import models
-from jdsim.models.resnet import ConvNorm
 
 KEY = jax.random.key(0)
 TRAINED = 7.0
@@ -41,7 +40,7 @@ class Zoo(nnx.Module):
         self.norm, self.rms = nnx.BatchNorm(16, rngs=rngs), nnx.RMSNorm(16, rngs=rngs)
         self.stack = nnx.data(nnx.vmap(layer)(jax.random.split(rngs(), 4)))
         self.positions = nnx.Param(rngs.normal((1, 64, 16)) / 8)
-        self.step = ConvNorm(64, 16, 1, 1, rngs)
+        self.step = models.ResNet(18, width=16, rngs=rngs).stem
 
 
 def test_nnx():

@@ -1,9 +1,11 @@
 """PyTorch models where another tensor than the one meant lies near, against hand-written hooks."""
 
+from collections import OrderedDict
+
 import jax
 import numpy as np
 import pytest
-from cases import assert_close
+from cases import assert_close, default_layers
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -13,7 +15,6 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import jdsim  # noqa: E402
 from jdsim import capture  # noqa: E402
-from jdsim.capturing.repeated_blocks import repeated_blocks  # noqa: E402
 from jdsim.selftest import reference  # noqa: E402
 
 pytestmark = pytest.mark.slow
@@ -223,19 +224,27 @@ def test_compare_and_baseline_read_the_same_tensors():
     assert_close(reference.cka(z, means(b).numpy()), 1, 1e-5)
 
 
+class Trunk(nn.ModuleDict):
+    def __init__(self, **children):
+        super().__init__(children)
+
+    def forward(self, x):
+        return self.head(self.blocks(x))
+
+
 def test_blocks_in_a_sequential():
     def plain():
         return nn.Sequential(nn.Linear(4, 4), nn.ReLU())
 
+    def layers(**children):
+        return default_layers(nn.Sequential(OrderedDict(children)), torch.randn(10, 4))
+
     for block in (plain, lambda: Coder(nn.Linear(4, 4)), lambda: nn.Linear(4, 4)):
-        model = nn.ModuleDict({"blocks": nn.Sequential(block(), block()), "head": plain()})
-        assert repeated_blocks(model) == ["blocks.0", "blocks.1"]
-    assert repeated_blocks(nn.Sequential(nn.Sequential(plain(), plain()), plain())) == [
-        "0.0",
-        "0.1",
-        "1",
-    ]
-    assert repeated_blocks(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 4))) == []
+        model = Trunk(blocks=nn.Sequential(block(), block()), head=plain())
+        found = default_layers(model, torch.randn(10, 4))
+        assert found == ["blocks.0", "blocks.1"]
+    assert layers(a=nn.Sequential(plain(), plain()), b=plain()) == ["a.0", "a.1", "b"]
+    assert layers(a=nn.Linear(4, 4), b=nn.ReLU(), c=nn.Linear(4, 4)) == ["a", "b", "c"]
 
 
 class Wrapped(nn.Module):

@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 import scipy.stats
 import xarray
-from cases import assert_close, expected, triple
+from cases import assert_close, expected, half_sample, triple
 from safetensors.numpy import save_file
 from typer.testing import CliRunner
 
 from jdsim import Confounders, Deconfounded, MutualKNN, io
 from jdsim.cli.app import app
-from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
 
 X, Y, Z = triple()
@@ -87,7 +86,7 @@ def test_intervals_and_diagnostics():
     flags += " --out s.csv --plot s.png"
     result = compare(f"c.npz b.npy --inputs z.npy {flags}")
     assert result.exit_code == 0
-    halves = [np.asarray(half_sample(jax.random.key(3), i, len(X))) for i in range(10)]
+    halves = [half_sample(jax.random.key(3), i, len(X)) for i in range(10)]
     samples = np.array([reference.dcka(X[h], X[h] ** 2, Z[h]) for h in halves])
     reach = scipy.stats.t(5).ppf(0.9) * np.sqrt(np.mean((samples[::2] - samples[1::2]) ** 2)) / 2
     row = read_csv("s.csv")[0]

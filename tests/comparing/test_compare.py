@@ -9,6 +9,7 @@ from collections import OrderedDict
 
 import jax
 import numpy as np
+import psutil
 import pytest
 import scipy.stats
 import xarray
@@ -261,7 +262,7 @@ def test_it_is_a_sweep_of_captures_against_baselines(nets):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("confounder", ["inputs", "previous"])
-def test_the_papers_confounders(nets, confounder, monkeypatch):
+def test_the_papers_confounders(nets, confounder):
     a, b = nets["first"], nets["deep"]
     result = compare(a, b, X, confounder=confounder, measures=[DCKA()], networks=3)
 
@@ -283,13 +284,10 @@ def test_the_papers_confounders(nets, confounder, monkeypatch):
     assert_close(result.DCKA_chance_low, low.clip(0), 1e-3)
     assert confounder in result.DCKA.title
 
-    def never(model, key):
-        raise AssertionError("a copy was drawn")
-
-    monkeypatch.setattr("jdsim.capturing.flax_copies.untrained", never)
     quick = compare(a, b, X, confounder=confounder, measures=[DCKA()], chance=False)
     assert_close(quick.DCKA, table(a, b), 1e-4)
     assert list(quick) == ["DCKA", "x_top_share", "y_top_share"]
+    assert (quick.networks, quick.copies_drawn) == (0, "")
 
 
 @pytest.mark.slow
@@ -412,7 +410,8 @@ def test_cosine_on_matched_layers_of_several_widths():
 @pytest.mark.slow
 def test_layers_that_do_not_fit_in_memory_give_the_same_scores(nets, monkeypatch):
     wanted = compare(nets["first"], nets["deep"], X)
-    monkeypatch.setattr("jdsim.comparing.passes._MEMORY_SHARE", 0)
+    full = psutil.virtual_memory()._replace(available=0)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: full)
     assert compare(nets["first"], nets["deep"], X).identical(wanted)
 
 

@@ -11,15 +11,13 @@ import pandas
 import pytest
 import tokenizers
 import xarray
-from cases import assert_close, patches
+from cases import assert_close, examples_in, patches
 from PIL import Image
 from typer.testing import CliRunner
 
 import jdsim
 from jdsim import io, models
-from jdsim.capturing.copy_layers import copy_key
 from jdsim.cli.app import app
-from jdsim.comparing import examples
 from jdsim.selftest import reference
 
 torch = pytest.importorskip("torch")
@@ -27,8 +25,6 @@ timm, transformers = map(pytest.importorskip, ["timm", "transformers"])
 pytestmark = pytest.mark.slow
 
 from safetensors.torch import save_file  # noqa: E402
-
-from jdsim.capturing.repeated_blocks import repeated_blocks  # noqa: E402
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 WORDS = np.random.default_rng(0).integers(1, 30, (20, 9))
@@ -87,8 +83,15 @@ def test_text_against_a_reference_and_resuming(site, tmp_path):
     result = jdsim.compare(site / "a", site / "b", site / "lines.txt", **options)
     a, b = (transformers.AutoModel.from_pretrained(site / name) for name in "ab")
     real = [reference.gram(by_hand(model)) for model in (a, b)]
-    key = jax.random.key(0)
-    copies = [reference.gram(by_hand(models.untrained(a, copy_key(key, i)))) for i in range(3)]
+    copies = []
+
+    def noted(model, key):
+        copies.append(reference.gram(by_hand(copy := models.untrained(model, key))))
+        return copy
+
+    # `compare` draws its copies as `baseline` does.
+    ids, key = torch.tensor(WORDS), jax.random.key(0)
+    jdsim.baseline(a, ids, key=key, networks=3, randomize=noted, layers="layers.0")
     variant = {"kernel": "precomputed", "debiased": True}
     cell = result.sel(x="layers.0", y="layers.0")
     assert_close(cell.DCKA, reference.dcka(*real, sum(copies), **variant), 1e-4)
@@ -254,30 +257,15 @@ def test_images_as_a_viewer_shows_them(tmp_path):
     grey = np.arange(6, dtype=np.uint8).reshape(2, 3) * 40
     turned = Image.Exif()
     turned[0x0112] = 6
-    Image.fromarray(grey).save(tmp_path / "grey.png")
-    Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    Image.fromarray(np.rot90(grey)).save(tmp_path / "turned.png", exif=turned)
-    Image.fromarray(np.dstack([0 * grey] * 3 + [255 - grey])).save(tmp_path / "clear.png")
-    for path in examples.read_examples(tmp_path, 9).items:
-        assert_close(examples.open_image(path), np.dstack([grey] * 3), 0)
+    for i in range(3):
+        Image.fromarray(grey).save(tmp_path / f"grey{i}.png")
+        Image.fromarray(grey.astype(np.uint16) * 257).save(tmp_path / f"deep{i}.png")
+        Image.fromarray(np.rot90(grey)).save(tmp_path / f"turned{i}.png", exif=turned)
+        Image.fromarray(np.dstack([0 * grey] * 3 + [255 - grey])).save(tmp_path / f"clear{i}.png")
+    assert_close(examples_in(tmp_path), [np.dstack([grey] * 3)] * 12, 0)
     (tmp_path / "cut.jpg").write_bytes(b"\xff\xd8\xff")
     with pytest.raises(ValueError, match=r"image .*cut\.jpg"):
-        examples.open_image(tmp_path / "cut.jpg")
-
-
-@pytest.mark.parametrize(
-    ("architecture", "first", "count"),
-    [
-        ("resnet50", "layer1.0", 16),
-        ("convnext_tiny", "stages.0.blocks.0", 18),
-        ("vit_small_patch16_224", "blocks.0", 12),
-        ("swin_tiny_patch4_window7_224", "layers.0.blocks.0", 12),
-        ("densenet121", "features.denseblock1", 7),
-    ],
-)
-def test_repeated_blocks(architecture, first, count):
-    blocks = repeated_blocks(timm.create_model(architecture))
-    assert (blocks[0], len(blocks)) == (first, count)
+        examples_in(tmp_path)
 
 
 def llama(site, name="a"):

@@ -6,10 +6,10 @@ import json
 import numpy as np
 import pandas
 import pytest
+from cases import examples_in
 from PIL import Image
 
 from jdsim import compare
-from jdsim.comparing.examples import read_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore:passed over titles")
 TEXTS = [f'Ana said "no", {i} times; then left.' for i in range(9)]
@@ -22,7 +22,7 @@ FRAME = pandas.DataFrame(
         "stars": 3.5,
     }
 )
-PIXELS = np.random.default_rng(0).integers(0, 256, (4, 5, 6, 3), np.uint8)
+PIXELS = np.random.default_rng(0).integers(0, 256, (12, 5, 6, 3), np.uint8)
 
 
 def written(path, text):
@@ -33,11 +33,6 @@ def written(path, text):
 def encoded(pixels):
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
-
-
-def contents(data, **options):
-    examples = read_examples(data, 99, **options)
-    return [examples.read(i) for i in range(len(examples.items))]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +61,7 @@ def contents(data, **options):
     ids=lambda value: value if len(value) < 20 else "",
 )
 def test_the_only_column_that_fits(tmp_path, name, text):
-    assert contents(written(tmp_path / name, text)) == TEXTS
+    assert examples_in(written(tmp_path / name, text)) == TEXTS
 
 
 def test_a_column_by_name_or_position(tmp_path):
@@ -74,19 +69,19 @@ def test_a_column_by_name_or_position(tmp_path):
     named = written(tmp_path / "named.csv", pairs.to_csv(index=False))
     bare = written(tmp_path / "bare.csv", pairs.to_csv(index=False, header=False))
     for data, column in [(pairs, "es"), (named, "es"), (named, 1), (bare, 1), (bare, "1")]:
-        assert contents(data, column=column) == TEXTS[::-1]
-    assert contents(pairs.en) == TEXTS
+        assert examples_in(data, column=column) == TEXTS[::-1]
+    assert examples_in(pairs.en) == TEXTS
     with pytest.raises(ValueError, match=r"--column.* 0 \(text\), 1 \(text\), 2 \(numbers\)"):
-        contents(bare)
+        examples_in(bare)
     for column in ("fr", "score"):
         with pytest.raises(ValueError, match=f"no column '{column}'.* 'en'"):
-            contents(named, column=column)
+            examples_in(named, column=column)
 
 
 def test_quotes_in_a_tsv_file_that_quotes_nothing(tmp_path):
-    lines = ['"Stop, she said.', '"Why" he asked.', "It was late."]
+    lines = ['"Stop, she said.', '"Why" he asked.', "It was late."] * 4
     path = written(tmp_path / "a.tsv", "".join(f"{line}\t1\n" for line in lines))
-    assert contents(path) == lines
+    assert examples_in(path) == lines
 
 
 @pytest.mark.parametrize(
@@ -106,23 +101,23 @@ def test_quotes_in_a_tsv_file_that_quotes_nothing(tmp_path):
 )
 def test_tables_that_are_refused(tmp_path, name, text, cause):
     with pytest.raises(ValueError, match=cause):
-        contents(written(tmp_path / name, text))
+        examples_in(written(tmp_path / name, text))
 
 
 def test_images_in_a_table_or_beside_it(tmp_path):
     pytest.importorskip("pyarrow")
-    names = [f"{i}.png" for i in range(4)]
+    names = [f"{i}.png" for i in range(12)]
     for name, pixels in zip(names, PIXELS, strict=True):
         Image.fromarray(pixels).save(tmp_path / name)
-    table = pandas.DataFrame({"file_name": names, "label": ["cat", "dog"] * 2})
+    table = pandas.DataFrame({"file_name": names, "label": ["cat", "dog"] * 6})
     table.to_csv(tmp_path / "a.csv")
     stored = [{"bytes": encoded(pixels), "path": "gone.png"} for pixels in PIXELS]
     table.assign(file_name=stored).to_parquet(tmp_path / "a.parquet")
     in_memory = pandas.DataFrame({"pixels": list(PIXELS)})
     for data in (tmp_path / "a.csv", tmp_path / "a.parquet", in_memory):
-        np.testing.assert_array_equal(contents(data), PIXELS)
+        np.testing.assert_array_equal(examples_in(data), PIXELS)
     with pytest.raises(ValueError, match="image in row 1 of the column 'image'"):
-        contents(pandas.DataFrame({"image": [b"no image"]}))
+        examples_in(pandas.DataFrame({"image": [b"no image"] * 10}))
 
 
 @pytest.mark.slow
@@ -130,25 +125,25 @@ def test_a_hugging_face_data_set():
     datasets, soundfile = map(pytest.importorskip, ["datasets", "soundfile"])
     wave = np.sin(np.arange(800, dtype=np.float32))
     soundfile.write(file := io.BytesIO(), wave, 16_000, "FLOAT", format="WAV")
-    columns = {"image": list(map(Image.fromarray, PIXELS)), "caption": TEXTS[:4], "label": range(4)}
-    columns["audio"] = [{"bytes": file.getvalue(), "path": None}] * 4
+    columns = {"image": list(map(Image.fromarray, PIXELS)), "caption": TEXTS, "label": range(12)}
+    columns["audio"] = [{"bytes": file.getvalue(), "path": None}] * 12
     data = datasets.Dataset.from_dict({name: list(cells) for name, cells in columns.items()})
-    data = data.select([3, 1, 0])
+    data = data.select(rows := list(range(11, 0, -1)))
     with pytest.raises(TypeError, match="streaming data set"):
         compare("a", "b", data.to_iterable_dataset())
-    assert contents(data.select_columns(["caption", "label"])) == [TEXTS[i] for i in (3, 1, 0)]
-    np.testing.assert_array_equal(contents(data, column="image"), PIXELS[[3, 1, 0]])
-    np.testing.assert_allclose(contents(data, column="audio")[0], wave, atol=1e-6)
+    assert examples_in(data.select_columns(["caption", "label"])) == [TEXTS[i] for i in rows]
+    np.testing.assert_array_equal(examples_in(data, column="image"), PIXELS[rows])
+    np.testing.assert_allclose(examples_in(data, column="audio")[0], wave, atol=1e-6)
 
 
 def test_rows_come_from_every_stretch_and_every_turn():
     data = [f"{'en' if i % 2 else 'es'} {i}" for i in range(1000)]
-    chosen = read_examples(data, 100).items
+    chosen = examples_in(data, rows=100)
     numbers = np.array([int(line[3:]) for line in chosen])
     np.testing.assert_array_equal(numbers // 10, np.arange(100))
     assert len(set(numbers % 10)) == 10
     assert 35 < sum(line.startswith("en") for line in chosen) < 65
-    assert read_examples(data, 100).items == chosen != read_examples(data, 100, seed=1).items
+    assert examples_in(data, rows=100) == chosen != examples_in(data, rows=100, seed=1)
 
 
 @pytest.mark.parametrize(
@@ -157,20 +152,18 @@ def test_rows_come_from_every_stretch_and_every_turn():
 )
 def test_deep_images_keep_their_levels_and_their_brightness(tmp_path, suffix, dtype, white):
     grey = np.arange(256).reshape(16, 16)
-    for name, levels in {"bright": grey, "dark": grey // 16}.items():
+    for name, levels in enumerate([grey, grey // 16] * 5):
         deep = np.round(levels * white / 255).astype(dtype)
         Image.fromarray(deep).save(tmp_path / f"{name}.{suffix}")
-    np.testing.assert_array_equal(np.array(contents(tmp_path))[..., 0], [grey, grey // 16])
+    np.testing.assert_array_equal(np.array(examples_in(tmp_path))[..., 0], [grey, grey // 16] * 5)
 
 
 def test_the_scale_of_deep_images_does_not_depend_on_which_are_chosen():
-    images = [
-        Image.fromarray(np.full((2, 2), level, np.uint16)) for level in (1000, 1000, 1000, 4095)
-    ]
-    firsts = {np.asarray(read_examples(images, 2, seed=seed).read(0)).max() for seed in range(8)}
+    images = [Image.fromarray(np.full((2, 2), level, np.uint16)) for level in [1000] * 19 + [4095]]
+    firsts = {np.max(examples_in(images, rows=10, seed=seed)[0]) for seed in range(8)}
     assert firsts == {round(255 * 1000 / 4095)}
 
 
 def test_images_whose_white_is_unknown():
     with pytest.raises(ValueError, match="white is unknown"):
-        contents([Image.fromarray(np.full((2, 2), -1000, np.int32))])
+        examples_in([Image.fromarray(np.full((2, 2), -1000, np.int32))] * 10)

@@ -2,25 +2,25 @@
 model on one example at a time, with a hook."""
 
 import json
+import tempfile
+import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 import tokenizers
-from cases import assert_close, patches
+from cases import assert_close, default_layers, examples_in, patches
 from PIL import Image
+from typer.testing import CliRunner
 
-from jdsim import capture, models
-from jdsim.comparing.examples import read_examples
-from jdsim.comparing.loading import Model
-from jdsim.comparing.user_data import UserData
+from jdsim import capture, io, models
+from jdsim.cli.app import app
 
 torch = pytest.importorskip("torch")
-timm, hf, soundfile = map(pytest.importorskip, ["timm", "transformers", "soundfile"])
+timm, hf, peft, soundfile = map(pytest.importorskip, ["timm", "transformers", "peft", "soundfile"])
 
 from safetensors.torch import save_file  # noqa: E402
-
-from jdsim.capturing.repeated_blocks import repeated_blocks  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
@@ -62,18 +62,26 @@ def without_parts(layers):
     return {name.partition(":")[0]: layer for name, layer in layers.items()}
 
 
-def loaded(folder, data, image_size=None, batch_size=3, **options):
-    """A model by name, set up as `compare` sets it up, and its network."""
-    options |= {"standardize": False, "layers": options.get("layers") and [options["layers"]]}
-    examples = UserData(data, batch_size=batch_size)
-    model = Model("", lambda: folder, examples, options, image_size=image_size)
-    with model.loaded() as network:
-        return model.run, network
-
-
-def run(folder, data, out=None, **options):
-    capturer, network = loaded(folder, data, **options)
-    return without_parts(capturer(network, out))
+def run(folder, data, batch_size=3, **options):
+    """The layers that `jdsim capture` writes. Its errors and warnings are raised again."""
+    scratch = Path(tempfile.mkdtemp(dir=folder.parent))
+    if isinstance(data, Path):
+        path = data
+    elif isinstance(data[0], str):
+        (path := scratch / "lines.txt").write_text("\n".join(data))
+    else:
+        (path := scratch / "photos").mkdir()
+        for i, photo in enumerate(data):
+            Image.fromarray(np.asarray(photo)).save(path / f"{i}.png")
+    line = ["capture", folder, "--data", path, "--out", scratch / "out", "--no-standardize"]
+    for name, value in (options | {"batch_size": batch_size}).items():
+        line += [f"--{name.replace('_', '-')}", *np.ravel(value)]
+    result = CliRunner().invoke(app, list(map(str, line)), catch_exceptions=False)
+    if result.exit_code:
+        raise ValueError(result.stderr)
+    for warning in result.stderr.split("jdsim: warning: ")[1:]:
+        warnings.warn(warning, stacklevel=1)
+    return without_parts(io.load(scratch / "out"))
 
 
 def output_of(model, name, *args, **kwargs):
@@ -118,22 +126,28 @@ def test_text_has_the_features_of_each_line_alone(tmp_path, build, tower, block)
     assert list(layers) == [block[:-1] + "0", block]
     is_causal = isinstance(model, hf.BloomModel | hf.Gemma3TextModel)
     assert_close(layers[block], [tokens[is_causal:].mean(0) for tokens in alone], 1e-5)
-    layers = run(tmp_path, LINES, tmp_path / "out", pool="none")
+    layers = run(tmp_path, LINES, pool="none")
     assert len(layers) == 2
     assert_close(layers[block], [np.pad(a, ((0, 12 - len(a)), (0, 0))) for a in alone], 1e-5)
 
 
 def test_both_stacks_and_little_padding(tmp_path):
     model = saved(tmp_path, hf.T5Model(hf.T5Config(**T5)))
-    capturer, network = loaded(tmp_path, LINES, batch_size=32, pool="words")
-    layers = without_parts(capturer(network, tmp_path / "out"))
+    seen = set()
+
+    def note(module, args):
+        if isinstance(module, torch.nn.Embedding) and module.num_embeddings == 30:
+            seen.add(args[0].shape)
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        layers = run(tmp_path, LINES, batch_size=32, pool="words")
     assert list(layers) == [f"{s}coder.block.{i}" for s in ("en", "de") for i in (0, 1)]
     for name, layer in layers.items():
         calls = ((torch.tensor([row]), None, torch.tensor([[0, *row[:-1]]])) for row in IDS)
         assert_close(layer, np.concatenate([output_of(model, name, *c)[0] for c in calls]), 1e-5)
-    assert capturer.groups.tolist() == [i for i, row in enumerate(IDS) for _ in row]
-    masks = [batch.pool_mask.flatten() for batch in capturer.batches(network)]
-    assert 0 < (torch.cat(masks) == 0).float().mean() < 0.1
+    assert layer.groups.tolist() == [i for i, row in enumerate(IDS) for _ in row]
+    # Lines of like length share a batch, so the four long ones run without the short ones.
+    assert max(seen) == (4, 12)
     assert list(run(tmp_path, LINES, layers="block.0")) == ["block.0"]
 
 
@@ -220,17 +234,24 @@ def test_untrained_copies_keep_the_examples_apart(build):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "last"),
+    ("architecture", "side", "first", "last", "count"),
     [
-        ("regnetx_002", "s4"),
-        ("dla34", "level5"),
-        ("inception_v3", "Mixed_7c"),
-        ("vgg11", "features.20"),
+        ("resnet50", 32, "layer1.0", "layer4.2", 16),
+        ("convnext_atto", 32, "stages.0.blocks.0", "stages.3.blocks.1", 12),
+        ("vit_tiny_patch16_224", 32, "blocks.0", "blocks.11", 12),
+        ("swin_tiny_patch4_window7_224", 32, "layers.0.blocks.0", "layers.3.blocks.1", 12),
+        ("densenet121", 32, "features.denseblock1", "features.denseblock4", 7),
+        # These have no repeated blocks, so the stages that timm names stand in.
+        ("regnetx_002", 32, "stem", "s4", 5),
+        ("dla34", 32, "level0", "level5", 6),
+        ("inception_v3", 75, "Conv2d_2b_3x3", "Mixed_7c", 5),
+        ("vgg11", 32, "features.1", "features.20", 6),
     ],
 )
-def test_stages_stand_in_for_blocks(architecture, last):
-    with torch.device("meta"):
-        assert repeated_blocks(timm.create_model(architecture))[-1] == last
+def test_the_default_layers_of_timms_models(architecture, side, first, last, count):
+    model = timm.create_model(architecture, **{"img_size": side} if "224" in architecture else {})
+    layers = default_layers(model, torch.randn(10, 3, side, side))
+    assert (layers[0], layers[-1], len(layers)) == (first, last, count)
 
 
 def tone(seconds, rate, pitch):
@@ -248,16 +269,21 @@ def clips(tmp_path):
     return tmp_path / "clips"
 
 
+def waves_in(clips):
+    """As `compare` decodes them. It takes no fewer than ten."""
+    paths = sorted(clips.iterdir())
+    return examples_in(paths * 4)[: len(paths)]
+
+
 def test_sounds_are_resampled(clips):
-    examples = read_examples(clips, 9)
-    for i, seconds in enumerate([0.2, 0.5, 0.2]):
-        assert_close(examples.read(i), tone(seconds, 16_000, 200 + 100 * i), 2e-3)
+    for i, (wave, seconds) in enumerate(zip(waves_in(clips), [0.2, 0.5, 0.2], strict=True)):
+        assert_close(wave, tone(seconds, 16_000, 200 + 100 * i), 2e-3)
     soundfile.write(clips / "3.wav", np.zeros(31_000), 1_000)
-    with pytest.warns(UserWarning, match="1 sounds are cut"):
-        assert len(read_examples(clips, 9).read(3)) == 30 * 16_000
+    with pytest.warns(UserWarning, match="4 sounds are cut"):
+        assert len(waves_in(clips)[3]) == 30 * 16_000
     (clips / "4.wav").write_bytes(b"RIFF")
     with pytest.raises(ValueError, match=r"sound .*4\.wav"):
-        read_examples(clips, 9)
+        waves_in(clips)
 
 
 @pytest.mark.parametrize("family", ["Wav2Vec2", "Hubert"])
@@ -266,7 +292,7 @@ def test_waveform_models(tmp_path, clips, family):
     config = getattr(hf, f"{family}Config")(**SMALL, **sizes)
     extractor = hf.Wav2Vec2FeatureExtractor()
     model = saved(tmp_path, getattr(hf, f"{family}Model")(config), extractor)
-    waves = map(read_examples(clips, 9).read, range(3))
+    waves = waves_in(clips)
     calls = (extractor(wave, sampling_rate=16_000, return_tensors="pt") for wave in waves)
     wanted = [output_of(model, "encoder.layers.1", **call)[0].mean(0) for call in calls]
     assert_close(run(tmp_path, clips)["encoder.layers.1"], wanted, 1e-5)
@@ -279,7 +305,7 @@ def test_whisper_leaves_out_its_padding(tmp_path, clips):
     config = hf.WhisperConfig(d_model=16, max_source_positions=50, **sizes)
     extractor = hf.WhisperFeatureExtractor(chunk_length=1)
     model = saved(tmp_path, hf.WhisperModel(config), extractor)
-    waves = list(map(read_examples(clips, 9).read, range(3)))
+    waves = waves_in(clips)
     made = extractor(waves, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True)
     frames = output_of(model.encoder, "layers.1", made["input_features"])
     wanted = [one[:count].mean(0) for one, count in zip(frames, [10, 25, 10], strict=True)]
@@ -322,12 +348,45 @@ def test_a_sound_that_is_longer_than_the_model_hears_is_reported(tmp_path, clips
 @pytest.mark.parametrize("suffix", ["mp3", "ogg"])
 def test_a_column_of_paths_to_compressed_sounds(tmp_path, suffix):
     soundfile.write(tmp_path / f"a.{suffix}", tone(0.5, 16_000, 300), 16_000)
-    (tmp_path / "a.csv").write_text(f"file_name,size\na.{suffix},1\n")
-    assert_close(read_examples(tmp_path / "a.csv", 9).read(0), tone(0.5, 16_000, 300), 0.05)
+    (tmp_path / "a.csv").write_text("file_name,size\n" + f"a.{suffix},1\n" * 10)
+    assert_close(examples_in(tmp_path / "a.csv")[0], tone(0.5, 16_000, 300), 0.05)
+
+
+def test_a_long_sound_for_clap_is_its_start_each_time(tmp_path):
+    audio = {"depths": [1, 1], "num_attention_heads": [1, 1], "patch_embeds_hidden_size": 8}
+    config = hf.ClapConfig(text_config=TEXT, audio_config=audio | {"hidden_size": 16})
+    extractor = hf.ClapFeatureExtractor(truncation="rand_trunc")
+    saved(tmp_path / "clap", hf.ClapModel(config), extractor)
+    for name, seconds in {"long": 14, "start": 10}.items():
+        (tmp_path / name).mkdir()
+        for i in range(2):
+            wave = tone(14, 48_000, 300 * (1 + i))[: seconds * 48_000]
+            soundfile.write(tmp_path / f"{name}/{i}.wav", wave, 48_000, "FLOAT")
+    with pytest.warns(UserWarning, match="2 sounds are cut to their first 10 seconds"):
+        layers = run(tmp_path / "clap", tmp_path / "long")
+    for name, layer in run(tmp_path / "clap", tmp_path / "start").items():
+        assert_close(layers[name], layer, 1e-6)
+
+
+def test_a_revision_on_the_hub(tmp_path):
+    """The Hub's cache on disk, as it is once both revisions have been downloaded."""
+    repository, wanted = tmp_path / "hub/models--lab--model", {}
+    (repository / "refs").mkdir(parents=True)
+    for digit, revision in enumerate(["main", "step5"]):
+        (repository / "refs" / revision).write_text(commit := str(digit) * 40)
+        model = saved(repository / "snapshots" / commit, hf.BertModel(hf.BertConfig(**TEXT)))
+        outputs = (output_of(model, "encoder.layer.1", torch.tensor([ids])) for ids in IDS)
+        wanted[revision] = [tokens[0].mean(0) for tokens in outputs]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        patch.chdir(tmp_path)
+        (tmp_path / "lab").mkdir()
+        for name, revision in {"lab/model": "main", "lab/model@step5": "step5"}.items():
+            assert_close(run(Path(name), LINES)["encoder.layer.1"], wanted[revision], 1e-5)
 
 
 def test_an_adapters_folder_as_a_model_and_as_a_checkpoint(tmp_path):
-    peft = pytest.importorskip("peft")
     saved(tmp_path / "base", hf.LlamaForCausalLM(hf.LlamaConfig(**TEXT)))
     base, trained = (hf.AutoModelForCausalLM.from_pretrained(tmp_path / "base") for _ in "ab")
     tuned = peft.get_peft_model(

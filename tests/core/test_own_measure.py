@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import assert_close, triple
+from cases import assert_close, half_sample, triple
 from flax import nnx
 
 import jdsim
 from jdsim import CKA, DCKA, Deconfounded, Measure, io, load_store, models, pairwise, sweep
-from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
 
 X, Y, Z = triple()
@@ -93,7 +92,7 @@ def test_a_store_tells_the_two_orders_apart_and_keeps_any_pytree(tmp_path, work)
 
 @pytest.mark.slow
 def test_statistics():
-    measure, rows = Coverage(), np.asarray(half_sample(KEY, 3, 60))
+    measure, rows = Coverage(), half_sample(KEY, 3, 60)
     result = jdsim.interval(X, Y, measure=measure, key=KEY, resamples=10)
     halves = sweep({"x": X}, {"y": Y}, measure=measure, key=KEY, resamples=10)
     assert_close([result.samples[3], halves[0, 0, 4]], coverage(X[rows], Y[rows]), 1e-5)

@@ -11,9 +11,9 @@ import scipy.io
 import scipy.sparse
 import xarray
 from cases import assert_close, triple
+from flax import nnx
 
-from jdsim import CKA, Predictivity, io, sweep
-from jdsim.io.layer_folder import write_layers
+from jdsim import CKA, Predictivity, capture, io, sweep
 from jdsim.selftest import reference
 
 X, Y, _ = triple()
@@ -217,12 +217,13 @@ def test_a_folder_of_vectors_is_refused():
 
 def test_a_captured_folder_keeps_its_groups():
     sentences = np.arange(60) // 4
-    write_layers(Path("layers"), [{"tokens": X, "pooled": X[:15]}], groups=lambda: sentences)
+    model = nnx.Sequential(nnx.PReLU(1.0), lambda tokens: tokens[:, 0], nnx.PReLU(1.0))
+    capture(model, X.reshape(15, 4, 20), pool="tokens", out="layers")
     loaded = io.load("layers")
-    assert_layers(loaded, {"tokens": X, "pooled": X[:15]})
-    assert_close(loaded["tokens"].groups, sentences, 0)
+    assert_layers(loaded, {"layers.0": X, "layers.2": X[::4]})
+    assert_close(loaded["layers.0"].groups, sentences, 0)
     with pytest.raises(ValueError, match="labelled as repeats or groups"):
-        sweep(io.load("layers", "tokens"), measure=Predictivity())
+        sweep(io.load("layers", "layers.0"), measure=Predictivity())
 
 
 def test_a_title_that_looks_like_a_formula_stays_text():

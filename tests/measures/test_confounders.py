@@ -9,6 +9,7 @@ from cases import (
     assert_close,
     expected,
     gaussian,
+    half_sample,
     networks,
     tolerance,
     triple,
@@ -16,7 +17,6 @@ from cases import (
 
 import jdsim
 from jdsim import DCKA, DRSA, Confounders, Deconfounded, Procrustes, pairwise, sweep
-from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
 
 KEY = jax.random.key(0)
@@ -113,7 +113,7 @@ def test_members_by_layer_at_every_entry_point(tmp_path, work):
 
 @pytest.mark.slow
 def test_resampling():
-    rows = np.asarray(half_sample(KEY, 0, 60))
+    rows = half_sample(KEY, 0, 60)
     wanted = reference.dcka(X[rows], Y[rows], Confounders(*(m[rows] for m in SEVERAL.members)))
     options = {"key": KEY, "resamples": 10}
     assert_close(sweep({0: X}, {0: Y}, inputs=SEVERAL, **options)[0, 0, 1], wanted, 1e-5)

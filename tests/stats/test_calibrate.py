@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import scipy.stats
 import xarray
-from cases import assert_close, expected, gaussian, triple
+from cases import assert_close, captured_tokens, expected, gaussian, triple
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, Deconfounded, Measure, MutualKNN, Procrustes
-from jdsim.core.groups import with_groups
 from jdsim.selftest import reference
 from jdsim.stats import calibrate
 
@@ -230,11 +229,11 @@ def test_groups_change_places_whole():
     assert_close(grouped.pvalue.item(), test.pvalue, 1e-6)
 
     labelled = xarray.DataArray(y, {"sentence": groups}, ("sentence", "feature"))
-    for carried in (labelled, 2 * with_groups(y, groups)):
+    for carried in (labelled, 2 * captured_tokens(y, 5)):
         assert run({0: x}, {0: carried}).pvalue == grouped.pvalue
         assert run({0: x}, {0: carried}, groups=False).pvalue == 1 / (K + 1)
     with pytest.raises(ValueError, match="different groups"):
-        run({0: with_groups(x, np.arange(60) % 12)}, {0: labelled})
+        run({0: captured_tokens(x, 4)}, {0: labelled})
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,8 @@
 """Statistics for rows that come in groups, and each row's influence."""
 
+from dataclasses import dataclass
+from typing import ClassVar
+
 import jax
 import numpy as np
 import pandas
@@ -14,14 +17,13 @@ from jdsim import (
     RSA,
     Confounders,
     Deconfounded,
+    Measure,
     Procrustes,
     influence,
     interval,
     permutation_test,
     sweep,
 )
-from jdsim.core.draws import half_sample
-from jdsim.core.groups import Groups
 from jdsim.selftest import reference
 from jdsim.stats import sweep_intervals
 
@@ -31,15 +33,42 @@ EQUAL = np.arange(60) % 10
 UNEQUAL = np.random.default_rng(0).permutation(np.repeat(np.arange(15), [2, 4, 6] * 5))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Spy(Measure):
+    """Notes which rows of y are scored, if y is each row's number."""
+
+    seen: ClassVar[list] = []
+
+    def embed(self, x):
+        return x[:, 0]
+
+    def score(self, a, b):
+        jax.debug.callback(lambda rows: self.seen.append(np.int32(rows)), b)
+        return a @ b
+
+
+def drawn_rows(statistic, labels, resamples):
+    """The rows of each draw, told apart by their scores, since callbacks come in any order."""
+    Spy.seen.clear()
+    rows, options = np.arange(60.0), {"key": KEY, "resamples": resamples, "groups": labels}
+    samples = statistic(np.sqrt(rows), rows, measure=Spy(), **options).samples
+    jax.effects_barrier()
+    is_half = statistic is interval
+
+    def score(taken):
+        return np.sqrt(taken if is_half else rows) @ taken
+
+    return [min(Spy.seen, key=lambda taken: abs(score(taken) - sample)) for sample in samples]
+
+
 @pytest.mark.parametrize("labels", [EQUAL, UNEQUAL, np.char.add("s", EQUAL.astype(str))])
 @pytest.mark.slow
 def test_draws_keep_groups_whole(labels):
-    groups = Groups.of(labels, 60)
-    for split in range(5):
-        first, second = (np.asarray(half_sample(KEY, 2 * split + i, 60, groups)) for i in (0, 1))
+    halves = drawn_rows(interval, labels, 10)
+    for first, second in zip(halves[::2], halves[1::2], strict=True):
         assert len(set(first)) == len(set(second)) >= 27
         assert not set(labels[first]) & set(labels[second])
-        order = np.asarray(groups.permutation(jax.random.fold_in(KEY, split)))
+    for order in drawn_rows(permutation_test, labels, 19):
         assert sorted(order) == list(range(60)) != list(order)
         for label in set(labels):
             taken = order[labels == label]
@@ -68,7 +97,7 @@ def test_false_positives(labels):
 @pytest.mark.slow
 def test_an_interval_and_a_sweep_draw_the_same_groups():
     options = {"measure": CKA(), "key": KEY, "resamples": 10, "groups": EQUAL}
-    rows = [np.asarray(half_sample(KEY, i, 60, Groups.of(EQUAL, 60))) for i in range(10)]
+    rows = drawn_rows(interval, EQUAL, 10)
     samples = np.array([reference.cka(X[half], Y[half]) for half in rows])
     error = np.sqrt(np.mean((samples[::2] - samples[1::2]) ** 2)) / 2
     low = reference.cka(X, Y) - scipy.stats.t(1 / (1 / 5 + 1 / 9)).ppf(0.975) * error

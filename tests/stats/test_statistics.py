@@ -7,14 +7,21 @@ import jax
 import numpy as np
 import pytest
 import scipy.stats
-from cases import assert_close, expected, gaussian, largest_array, networks, tolerance, triple
+from cases import (
+    assert_close,
+    expected,
+    gaussian,
+    half_sample,
+    largest_array,
+    networks,
+    tolerance,
+    triple,
+)
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import pdist, squareform
 
 from jdsim import CKA, DCKA, DRSA, RSA, diagnose, interval, permutation_test
-from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
-from jdsim.stats import diagnostics
 
 KEY = jax.random.key(0)
 N = 41
@@ -42,20 +49,12 @@ def take(measure, array, rows):
     return array[np.ix_(rows, rows)] if is_square else array[rows]
 
 
-def test_halves_split_the_rows():
-    halves = [set(half_sample(KEY, index, N).tolist()) for index in range(4)]
-    assert [len(half) for half in halves] == [N // 2] * 4
-    assert not halves[0] & halves[1]
-    assert not halves[2] & halves[3]
-    assert halves[0] not in halves[2:]
-
-
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.slow
 def test_interval(case):
     measure, data = CASES[case]
     result = interval(*data, measure=measure, key=KEY, resamples=10, level=0.8)
-    halves = [np.asarray(half_sample(KEY, index, N)) for index in range(10)]
+    halves = [half_sample(KEY, index, N) for index in range(10)]
     samples = np.array([expected(measure, *(take(measure, a, h) for a in data)) for h in halves])
     value = expected(measure, *data)
     reach = scipy.stats.t(5).ppf(0.9) * np.sqrt(np.mean((samples[::2] - samples[1::2]) ** 2) / 4)
@@ -246,7 +245,8 @@ def test_diagnose(measure, data):
 @pytest.mark.parametrize("measure", [DCKA(), DCKA(psd=False, debiased=True)], ids=repr)
 def test_narrow_layers_are_diagnosed_without_a_square_array(measure, monkeypatch):
     assert largest_array(partial(diagnose, measure=measure), *[(50_000, 8)] * 2) < 2**23
-    monkeypatch.setattr(diagnostics, "_BUILT_ENTRIES", 200 * 400)
+    # The sample of rows would otherwise begin at a size where the reference takes long.
+    monkeypatch.setattr("jdsim.stats.diagnostics._BUILT_ENTRIES", 200 * 400)
     x, _, inputs = triple(400)
     result = diagnose(x, inputs, measure=measure)
     for name, wanted in fit(measure, x, inputs).items():

@@ -15,7 +15,6 @@ from cases import assert_close, expected, negated_copy, tolerance
 
 import jdsim
 from jdsim import CKA, DCKA, DRSA, RSA, Deconfounded, io, load_store, sweep
-from jdsim.core.options import title
 from jdsim.selftest import reference
 
 STORES = Path(tempfile.mkdtemp())
@@ -32,6 +31,12 @@ OTHER_CODE = "from another version of"
 
 KERNELS = [{"kernel": "rbf"}, {"kernel": "rbf", "bandwidth": 2}, {"kernel": "precomputed"}]
 DISTANCES = ["sqeuclidean", "euclidean", "cosine", "correlation", "precomputed"]
+TITLES = {
+    CKA(debiased=True): "CKA, debiased",
+    DCKA(debiased=True): "dCKA, debiased",
+    DRSA(): "dRSA",
+    Deconfounded(CKA(debiased=True), directions=1): "dCKA, debiased, 1 direction removed",
+}
 # These keep their keys, so a sweep resumes.
 RESUMING = [
     *((FIRST, m) for m in (CKA(), CKA(debiased=True), DCKA(), DCKA(intercept=False))),
@@ -40,10 +45,7 @@ RESUMING = [
     *((FIRST, DCKA(**kernel, intercept=False)) for kernel in KERNELS),
     (SECOND, Deconfounded(CKA(), directions=1)),
     (THIRD / "sweeps", DCKA(method="polynomial", max_bytes=2**20)),
-    (FOURTH / "sweeps", CKA(debiased=True)),
-    (FOURTH / "sweeps", DCKA(debiased=True)),
-    (FOURTH / "sweeps", DRSA()),
-    (FOURTH / "sweeps", Deconfounded(CKA(debiased=True), directions=1)),
+    *((FOURTH / "sweeps", measure) for measure in TITLES),
 ]
 OPENING = [
     *((FIRST, RSA(distance=distance)) for distance in DISTANCES),
@@ -91,9 +93,8 @@ def name(value):
 def test_scores_open(store, stored):
     scores = load_store(store, measure=stored, dims=("x", "y"))
     assert_close(scores, expected(stored, *arrays(stored)), tolerance(stored))
-    assert scores.attrs["title"].startswith(
-        title(stored) if FOURTH in store.parents else type(stored).__name__
-    )
+    title = TITLES[stored] if FOURTH in store.parents else type(stored).__name__
+    assert scores.attrs["title"].startswith(title)
 
 
 @pytest.mark.parametrize(("store", "stored"), RESUMING, ids=name)

@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 import scipy.stats
 import xarray
-from cases import OnDemand, assert_close, triple
+from cases import OnDemand, assert_close, half_sample, triple
 
 from jdsim import CKA, DCKA, load_store, sweep
-from jdsim.core.draws import half_sample
 from jdsim.selftest import reference
 from jdsim.stats import detection, sweep_intervals
 
 KEY = jax.random.key(0)
 X, Y, Z = triple(31, 40, 40, 32)
-ROWS = [np.arange(31), *(np.asarray(half_sample(KEY, index, 31)) for index in range(10))]
+ROWS = [np.arange(31), *(half_sample(KEY, index, 31) for index in range(10))]
 
 
 def resampled(xs, ys, **options):
