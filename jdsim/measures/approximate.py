@@ -37,7 +37,7 @@ from jdsim.measures.rsa import DRSA, DistanceMeasure
 
 T = TypeVar("T")
 
-# How `precision` is shared out. docs/method.md has the measurements behind these.
+# How `precision` is shared out. benchmarks/calibration.md has the measurements.
 _STANDARD_ERRORS = 5
 # From vectors of length D, a cosine's standard error is at most this number / √D.
 _FOLDING_ERROR = 1.15

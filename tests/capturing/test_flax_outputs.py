@@ -180,7 +180,8 @@ class LinenPair(linen.Module):
 class LinenTrunk(linen.Module):
     @linen.compact
     def __call__(self, x):
-        return LinenPair()(LinenPair()(x))
+        x = LinenPair()(x)
+        return LinenPair()(x)
 
 
 class LinenNet(linen.Module):
