@@ -22,7 +22,7 @@ test: $(VENV)/.test
 test-all: $(VENV)/.originals
 	$(PYTEST) -m "not (published or grid)" $(ARGS)
 
-# The layouts of devices and the routes that `test-all` leaves out.
+# The layouts of devices, the measures and the routes that `test-all` leaves out.
 test-grid: $(VENV)/.test
 	$(PYTEST) -m grid $(ARGS)
 

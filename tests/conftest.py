@@ -1,4 +1,4 @@
-"""Two tiers of tests, and the settings that keep both quick. Most of their time is compilation."""
+"""The tiers of tests, and the settings that keep them quick. Most of their time is compilation."""
 
 import json
 import os
@@ -7,11 +7,10 @@ from pathlib import Path
 
 # Unoptimised machine code compiles several times faster, and so does the older code generator,
 # which later releases lack. `XLA_FLAGS= make test` runs the code that users get.
-os.environ.setdefault(
-    "XLA_FLAGS",
-    "--xla_backend_optimization_level=0"
-    + (" --xla_cpu_use_fusion_emitters=false" if version("jaxlib").startswith("0.10.") else ""),
-)
+FLAGS = "--xla_backend_optimization_level=0"
+if version("jaxlib").startswith("0.10."):
+    FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
 # Scripts that tests start share their helpers.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])
@@ -23,6 +22,7 @@ import pytest
 from jdsim import CKA, DCKA, DRSA
 
 # A test over a grid of measures or routes runs on these in `make test`, and on all in `test-all`.
+# If it is marked `costly`, the others run in `test-grid`.
 QUICK = {"measure": [CKA(), DCKA(), DCKA(method="lowrank"), DRSA()], "route": ["lowrank"]}
 # Linux allows a process 65,530, and each compiled program takes dozens.
 MAX_MEMORY_MAPS = 30_000
@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(items):
         given = item.callspec.params if hasattr(item, "callspec") else {}
         is_further = any(given[name] not in QUICK[name] for name in QUICK.keys() & given.keys())
         if is_further and not item.get_closest_marker("whole_grid"):
-            item.add_marker(pytest.mark.slow)
+            item.add_marker("grid" if item.get_closest_marker("costly") else "slow")
 
 
 @pytest.fixture

@@ -168,4 +168,5 @@ def real_free_memory():
         budget(None, "rocm")
 
 
-globals()[sys.argv[1]]()
+for check in sys.argv[1:]:
+    globals()[check]()

@@ -171,6 +171,7 @@ def no_copy_stays_on_the_host():
     sweep(layers, measure=CKA())
     gc.collect()
     assert tracemalloc.get_traced_memory()[0] < layers[2].nbytes / 2
+    tracemalloc.stop()
 
 
 def assert_never_whole(lowered, n):
@@ -312,7 +313,7 @@ def sharded_capture():
         assert_close(capture(model, x, **options)["layers.0"], wanted, 1e-5)
 
 
-def two_hosts(folder):
+def two_hosts(folder="store"):
     rank = jax.process_index()
     lazy = OnDemand(LAYERS)
     wanted = table(DCKA(), LAYERS, LAYERS)
@@ -330,9 +331,6 @@ def two_hosts(folder):
     with pytest.raises((ValueError, RuntimeError), match=r"xs\['bad'\] has 59"):
         sweep(OnDemand({"good": X, "bad": X[1:]}), inputs=Z, mesh=MESH)
     split_sweep(folder)
-    own_measures()
-    many_layers()
-    fingerprints()
 
     class Unreadable(OnDemand):
         def __getitem__(self, key):
@@ -346,4 +344,5 @@ def two_hosts(folder):
         sweep(Unreadable({"first": x, "second": x**2}), inputs=z, memory=budget, mesh=MESH)
 
 
-globals()[sys.argv[1]](*sys.argv[2:])
+for check in sys.argv[1:]:
+    globals()[check]()

@@ -57,6 +57,7 @@ def in_order(measure, order, xs, ys, inputs):
 
 @pytest.mark.parametrize("order", ["pairs", "tiles"])
 @pytest.mark.parametrize("measure", LINEAR, ids=repr)
+@pytest.mark.costly
 def test_both_orders_with_mixed_widths_and_a_prime_count_of_rows(measure, order):
     # More columns than rows in all, so that pairs are multiplied in parts.
     xs, z = layers(61, [20, 20, 7, 20, 20])
@@ -69,6 +70,7 @@ def test_both_orders_with_mixed_widths_and_a_prime_count_of_rows(measure, order)
 
 @pytest.mark.parametrize("order", ["pairs", "tiles"])
 @pytest.mark.parametrize("measure", LINEAR, ids=repr)
+@pytest.mark.costly
 def test_gradients_and_vmap_in_both_orders(measure, order):
     (x, *others), z = layers(61, [20, 20, 7])
     # The projection rounds at the size of that row's own entry, which debiasing then drops.

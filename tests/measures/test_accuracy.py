@@ -111,6 +111,7 @@ def test_functions_pass_their_options_on():
 )
 @pytest.mark.parametrize("measure", [*(DCKA(method=m) for m in ROUTES), DCKA(psd=False)], ids=repr)
 @pytest.mark.slow
+@pytest.mark.costly
 def test_real_pixels_and_near_identical_networks(measure, n, side, p):
     x, y, pixels = networks(patches(n, side), p, p)
     assert_exact(measure, x, y, pixels)
@@ -125,8 +126,10 @@ def test_real_pixels_under_distances(measure):
     assert_exact(measure, *networks(patches(700, 6), 64, 300))
 
 
-@pytest.mark.parametrize(("n", "side"), [(700, 6), (900, 14)], ids=["direct", "iterated"])
-@pytest.mark.parametrize("route", ROUTES)
+# On the larger size, the lowrank route iterates.
+@pytest.mark.parametrize(
+    ("route", "n", "side"), [*((route, 700, 6) for route in ROUTES), ("lowrank", 900, 14)]
+)
 @pytest.mark.slow
 def test_layers_that_the_input_nearly_explains(route, n, side):
     pixels = patches(n, side)

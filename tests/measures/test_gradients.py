@@ -53,8 +53,10 @@ def test_float64_with_two_confounders(measure):
     assert_matches_differences(measure, (x, y, z, np.sin(z)), 1e-5)
 
 
-@pytest.mark.parametrize(("n", "side"), [(620, 13), (520, 14)], ids=["tall", "wide"])
-@pytest.mark.parametrize("route", ROUTES)
+# The lowrank route takes another basis for inputs that are wider than they are tall.
+@pytest.mark.parametrize(
+    ("route", "n", "side"), [("lowrank", 620, 13), *((route, 520, 14) for route in ROUTES)]
+)
 @pytest.mark.slow
 def test_real_pixels(route, n, side):
     assert_matches_differences(DCKA(method=route), networks(patches(n, side), 24, 24), 2e-3)

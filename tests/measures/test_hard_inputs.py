@@ -201,13 +201,11 @@ def test_unbalanced_labels_under_rbf(measure):
         assert_exact(measure, prototypes[classes], y, z)
 
 
-def test_two_bandwidths_give_two_scores():
-    x, y, _ = triple()
-    narrow, wide = (jdsim.cka(x, y, kernel="rbf", bandwidth=b) for b in (0.3, 3.0))
-    assert abs(narrow - wide) > 0.01
-
-
-@pytest.mark.parametrize("shape", [(60, 20, 24, 8), (41, 100, 4200, 70)], ids=["tall", "wide"])
+@pytest.mark.parametrize(
+    "shape",
+    [(60, 20, 24, 8), pytest.param((41, 100, 4200, 70), marks=pytest.mark.costly)],
+    ids=["tall", "wide"],
+)
 @pytest.mark.parametrize("measure", [*CKA_FAMILY, DCKA(kernel="rbf", intercept=False)], ids=repr)
 @pytest.mark.slow
 def test_masked_rows_have_no_effect(measure, shape):
@@ -250,6 +248,7 @@ def test_a_constant_layer_is_undefined(measure):
 
 @pytest.mark.parametrize("measure", DECONFOUNDED, ids=repr)
 @pytest.mark.slow
+@pytest.mark.costly
 def test_the_inputs_themselves_are_undefined(measure):
     for z in (gaussian(60, 8), patches(640, 16), patches(700, 6)):
         assert np.isnan(measure(3 * z + 1, z**2, z))

@@ -1,4 +1,6 @@
-"""Several devices and hosts. JAX fixes its devices at start-up, so each check is a new process."""
+"""Several devices and hosts. JAX fixes its devices at start-up, so these run in new processes."""
+
+import itertools
 
 import jax
 import numpy as np
@@ -13,58 +15,54 @@ from jdsim.sweeps import programs
 from jdsim.sweeps.hosts import AXIS
 
 TPU_POD = AbstractMesh((8,), (AXIS,), (AxisType.Auto,))
+LAYOUTS = "unsharded", "automatic", "explicit", "hosts"
+IN_CI = "explicit", "gpu"
+
+
+def test_a_sweep_on_four_devices():
+    processes.run("on_mesh.py", "spread")
 
 
 @pytest.mark.parametrize(
-    "check",
+    "checks",
     [
-        "spread",
-        *(
-            pytest.param(check, marks=pytest.mark.slow)
-            for check in (
-                "own_measures",
-                "many_layers",
-                "fingerprints",
-                "own_device",
-                "no_copy_stays_on_the_host",
-                "memory_falls",
-                "split_matrix",
-                "split_sweep",
-                "moments_across_devices",
-                "sharded_batch",
-                "sharded_capture",
-                "inside_shard_map",
-            )
-        ),
+        "own_measures many_layers fingerprints own_device no_copy_stays_on_the_host memory_falls",
+        "split_matrix split_sweep",
+        "moments_across_devices sharded_batch sharded_capture inside_shard_map",
+    ],
+    ids=["whole layers", "split rows", "sharded batches"],
+)
+@pytest.mark.slow
+def test_four_devices(checks):
+    processes.run("on_mesh.py", *checks.split())
+
+
+@pytest.mark.slow
+def test_the_routes_of_an_accelerator():
+    checks = "projection_on_a_tpu", "batches", "overflow", "traffic", "real_free_memory"
+    processes.run("on_accelerator.py", *checks, routes="tpu")
+
+
+@pytest.mark.slow
+def test_two_processes(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    processes.run("on_mesh.py", "two_hosts", hosts=2)
+
+
+@pytest.mark.grid
+def test_further_sweeps_on_two_processes():
+    processes.run("on_mesh.py", "own_measures", "many_layers", "fingerprints", hosts=2)
+
+
+@pytest.mark.parametrize(
+    ("layout", "routes"),
+    [
+        pytest.param(*case, marks=pytest.mark.slow if case == IN_CI else pytest.mark.grid)
+        for case in itertools.product(LAYOUTS, ["cpu", "gpu", "tpu"])
     ],
 )
-def test_four_devices(check):
-    processes.run("on_mesh.py", check)
-
-
-@pytest.mark.parametrize(
-    "check", ["projection_on_a_tpu", "batches", "overflow", "traffic", "real_free_memory"]
-)
-@pytest.mark.slow
-def test_the_routes_of_an_accelerator(check):
-    processes.run("on_accelerator.py", check, routes="tpu")
-
-
-@pytest.mark.slow
-def test_two_processes(tmp_path):
-    processes.run("on_mesh.py", "two_hosts", tmp_path, hosts=2)
-
-
-@pytest.mark.parametrize("routes", ["cpu", "gpu", "tpu"])
-@pytest.mark.parametrize("layout", ["unsharded", "automatic", "explicit", "hosts"])
-@pytest.mark.grid
 def test_every_entry_point(layout, routes):
     processes.run("entry_points.py", layout, hosts=1 + (layout == "hosts"), routes=routes)
-
-
-@pytest.mark.slow
-def test_every_entry_point_on_explicit_axes():
-    processes.run("entry_points.py", "explicit", routes="gpu")
 
 
 @pytest.mark.slow
