@@ -57,7 +57,7 @@ def _span(a: Float[Array, "n p"]) -> Svd:
     def whiten(columns: Float[Array, "n p"]) -> tuple[Float[Array, "p p"], Float[Array, ""]]:
         """The matrix that makes the columns orthonormal, and how far they are from that."""
         gram = outer(columns.T) + jnp.diag(1 - is_used)
-        root = unbatched_on_cpu(jnp.linalg.cholesky, gram)
+        root = jnp.linalg.cholesky(gram)
         return solve_triangular(root, identity, lower=True).T, dot(gram - identity, gram - identity)
 
     first, _ = whiten(a)

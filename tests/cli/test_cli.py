@@ -215,7 +215,7 @@ def test_other_bad_files_and_flags():
     assert_refused("objects.npy --measure cka", "objects.npy")
     assert_refused("objects.npz --measure cka", "objects.npz")
     assert_refused("half.npy --measure cka", "half.npy", "bfloat16")
-    assert_refused("a/notes.txt --measure cka", "notes.txt", ".safetensors")
+    assert_refused("a/notes.txt --measure cka", "notes.txt", "no rows")
     assert_refused("empty --measure cka", "empty holds no")
     assert_refused("b.npy --inputs a.npz", "a.npz", "no confounder")
     assert_refused("a.npz", "--inputs")
