@@ -1,5 +1,6 @@
 """The tiers of tests, and the settings that keep them quick. Most of their time is compilation."""
 
+import gc
 import json
 import os
 from importlib.metadata import version
@@ -11,6 +12,8 @@ FLAGS = "--xla_backend_optimization_level=0"
 if version("jaxlib").startswith("0.10."):
     FLAGS += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
+# Tracing makes many small objects, and looking for cycles among them takes 5% of the time.
+gc.set_threshold(100_000, 20, 100)
 # Scripts that tests start share their helpers.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])

@@ -25,7 +25,7 @@ class Custom(nn.Module):
     def __init__(self, heads):
         super().__init__()
         self.cls_token = nn.Parameter(torch.randn(1, 1, 400) / 20)
-        self.position_table = nn.Parameter(torch.randn(1, 9, 64) / 8)
+        self.position_table = nn.Parameter(torch.randn(1, 9, 64) / (9 * 64) ** 0.5)
         self.scale = nn.Parameter(torch.ones(64))
         self.layer = nn.TransformerEncoderLayer(32, heads, 64)
         self.recurrent, self.norm = nn.LSTM(32, 32), nn.BatchNorm1d(8)

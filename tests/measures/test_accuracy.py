@@ -37,6 +37,7 @@ def test_tall_data(measure):
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
 @pytest.mark.slow
+@pytest.mark.costly
 def test_other_shapes(measure, shape):
     assert_exact(measure, *triple(*SHAPES[shape]))
 
@@ -131,6 +132,7 @@ def test_real_pixels_under_distances(measure):
     ("route", "n", "side"), [*((route, 700, 6) for route in ROUTES), ("lowrank", 900, 14)]
 )
 @pytest.mark.slow
+@pytest.mark.costly
 def test_layers_that_the_input_nearly_explains(route, n, side):
     pixels = patches(n, side)
     centered = pixels - pixels.mean(0, dtype=np.float64)

@@ -32,6 +32,7 @@ ANGULAR = [RSA(distance="cosine"), DRSA(distance="correlation")]
 
 
 @pytest.mark.parametrize("measure", MEASURES + ANGULAR, ids=repr)
+@pytest.mark.costly
 def test_extreme_scales(measure):
     x, y, z = triple()
     for scale in np.float32([1e25, 1e-25]):
@@ -139,6 +140,7 @@ def test_degenerate_data_has_the_reference_score(measure):
 @pytest.mark.parametrize(
     "measure", [*DIFFERENTIABLE, DRSA(distance="cosine", correlation="pearson")], ids=repr
 )
+@pytest.mark.costly
 def test_degenerate_data_has_finite_gradients(measure):
     gradient = jax.jit(jax.grad(measure, argnums=(0, 1, 2)))
     for arrays in degenerate(*(a + 0.5 for a in triple())):

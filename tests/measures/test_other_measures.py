@@ -56,6 +56,11 @@ PLAIN = [
 DECONFOUNDED = [*map(Deconfounded, PLAIN), Deconfounded(CKA(), directions=3)]
 plain = pytest.mark.parametrize("measure", PLAIN, ids=repr)
 every = pytest.mark.parametrize("measure", PLAIN + DECONFOUNDED, ids=repr)
+# `Deconfounded` treats all measures alike, so outside `test-grid` two stand for the others.
+_OTHERS = (pytest.param(measure, marks=pytest.mark.grid) for measure in DECONFOUNDED[1:-1])
+most = pytest.mark.parametrize(
+    "measure", [*PLAIN, DECONFOUNDED[0], *_OTHERS, DECONFOUNDED[-1]], ids=repr
+)
 
 
 def published_data():
@@ -118,7 +123,7 @@ def test_against_float64_on_hard_data(measure):
         assert np.isnan(measure(X, Y, replaced(Z, (7, 3), np.nan)))
 
 
-@every
+@most
 def test_layers_wider_than_they_are_tall(measure):
     x, y, z = triple(41, 100, 70, 50)
     if measure in (PLAIN[1], PLAIN[3], Deconfounded(PLAIN[3])):
@@ -137,7 +142,7 @@ def test_what_means_nothing_is_never_one():
         assert np.isnan(MutualKNN(k=5)(flat, flat))
 
 
-@every
+@most
 def test_masked_rows_have_no_effect(measure):
     mask = np.arange(60) % 4 != 0
     padded = (replaced(a, ~mask, np.nan) for a in (X, Y, Z))

@@ -54,6 +54,7 @@ class TestVariants(chex.TestCase):
 
 @pytest.mark.parametrize("measure", MEASURES, ids=repr)
 @pytest.mark.slow
+@pytest.mark.costly
 def test_vmap_over_model_pairs(measure):
     z = triple()[2]
     xs, ys, _ = map(np.stack, zip(*(networks(z, seed=seed) for seed in range(3)), strict=True))
