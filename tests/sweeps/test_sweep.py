@@ -299,7 +299,7 @@ def test_one_large_layer_does_not_stand_for_all_of_a_lazy_mapping(monkeypatch):
 
 
 def test_a_table_that_cannot_fit_is_refused_before_any_layer_is_read():
-    lazy = OnDemand(dict.fromkeys(range(60_000), X))
-    with pytest.raises(ValueError, match="a table of 3,600,000,000 scores would need"):
+    lazy = OnDemand(dict.fromkeys(range(200_000), X))
+    with pytest.raises(ValueError, match="a table of 40,000,000,000 scores would need"):
         sweep(lazy, measure=CKA())
     assert sum(lazy.reads.values()) == 1
